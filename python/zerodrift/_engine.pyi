@@ -1,0 +1,182 @@
+"""The C++ engine. It works on token ids, and every call that computes releases the GIL.
+
+`options` is always a mapping of the engine's options (see `option_schema`); those left out take
+their defaults, and an unknown or invalid one raises `InputError`.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
+from typing_extensions import NotRequired
+
+NUMERICS_VERSION: int
+
+class InputError(ValueError):
+    """The user's input is at fault; the message names the cause."""
+
+class RunError(RuntimeError):
+    """A run failed after it had started."""
+
+class DriftError(RunError):
+    """The learner's log-probs differed from the sampler's."""
+
+class OptionSpec(TypedDict):
+    name: str
+    type: Literal["bool", "int", "float", "str", "bytes"]  # bytes: an int, or text such as "6GiB"
+    optional: bool  # None is allowed
+    list: bool  # a list of `type`
+    default: Any
+    choices: list[str]
+    defines_result: bool
+    help: str
+
+class Completion(TypedDict):
+    ids: list[int]  # with the EOS, if it has one
+    logprobs: list[float]
+    finished: bool  # it ended on an EOS, rather than at the length limit
+
+class Group(TypedDict):
+    row: int
+    prompt_ids: list[int]
+    completions: list[Completion]
+
+class Rollout(TypedDict):
+    policy_version: int
+    weights_digest: str
+    groups: list[Group]
+
+class Scores(TypedDict):
+    """What the reward functions made of a rollout. Lists run over its completions, in order."""
+
+    rewards: dict[str, list[float | None]]  # by function name, in the order of `reward_weights`
+    notes: NotRequired[list[dict[str, Any]]]  # more fields for each line of rollouts.jsonl
+    metrics: NotRequired[dict[str, float]]  # more fields for metrics.jsonl
+
+class Outcome(TypedDict):
+    step: int  # updates made, those before a resume included
+    stopped: bool  # it left before the last step: there is a checkpoint, and no final/
+    weights_digest: str
+
+class Weights:
+    """The master weights during an update, under the tensor names of the model's own files."""
+
+    def keys(self) -> list[str]: ...
+    def __getitem__(self, name: str) -> NDArray[np.float32]:
+        """A private copy; changes to it are committed when the callback returns."""
+    def __setitem__(self, name: str, values: NDArray[np.float32]) -> None: ...
+
+class Policy:
+    """A model and its current version. Every method may be called from any thread."""
+
+    def __init__(self, folder: str, options: Mapping[str, Any]) -> None: ...
+    @property
+    def version(self) -> int: ...
+    @property
+    def weights_digest(self) -> str: ...
+    def generate(
+        self, prompts: Sequence[Sequence[int]], options: Mapping[str, Any], first_row: int = 0
+    ) -> Rollout:
+        """Prompt i draws from the random stream of row `first_row + i`."""
+    def score(
+        self, pairs: Sequence[tuple[Sequence[int], Sequence[int]]], options: Mapping[str, Any]
+    ) -> list[list[float]]:
+        """The learner's log-probs for each (prompt, completion)."""
+    def apply_weight_update(self, version: int, callback: Callable[[Weights], None]) -> None: ...
+    def save(self, folder: str, dtype: str = "float32") -> None:
+        """Writes config, weights and the tokenizer files that came with the model."""
+
+class Trainer:
+    def __init__(
+        self,
+        model_folder: str,
+        options: Mapping[str, Any],
+        prompts: Sequence[Sequence[int]],
+        dataset_digest: str = "",
+        tokenizer_folder: str = "",
+    ) -> None:
+        """Plans memory, then loads the model.
+
+        `prompts` has one entry per dataset row, and a group's `row` indexes it. `dataset_digest`
+        stands for whatever else of the data decides the result; a resume refuses a change in it
+        or in the prompts. Saved models take their tokenizer files from `tokenizer_folder`, or
+        else from the model's.
+        """
+    @property
+    def policy(self) -> Policy: ...
+    @property
+    def total_steps(self) -> int: ...
+    def train(
+        self,
+        reward: Callable[[Rollout, int], Scores],
+        on_step: Callable[[dict[str, Any]], None],
+        on_notice: Callable[[str], None],
+        on_start: Callable[[int], None],
+        on_save: Callable[[str], None],
+        resume: bool | str = False,
+    ) -> Outcome:
+        """Runs the loop, and writes metrics.jsonl, rollouts.jsonl, checkpoints and final/.
+
+        `reward(rollout, step)` is called on a thread of its own, one batch at a time and in
+        order; `step` counts the updates before the first one on that batch. The others are called
+        on the caller's thread: `on_start(step)` once the folder is claimed and any checkpoint is
+        loaded, `on_step(metrics)` after each update, `on_save(folder)` after each checkpoint.
+        If one of them raises, the run saves a checkpoint and raises the same exception. Before
+        it returns or raises, `train` waits for a `reward` call in progress to end.
+        `resume` is True for the newest checkpoint in `output_dir`, or a checkpoint's folder.
+        """
+    def request_stop(self) -> None:
+        """Makes `train` save and return promptly. An exception from `reward` is then dropped."""
+    def request_save(self) -> None:
+        """Makes `train` save a checkpoint once the current step is done."""
+
+def option_schema() -> list[OptionSpec]: ...
+def check_options(options: Mapping[str, Any]) -> None: ...
+def numeric_match(completion: str, answer: str) -> bool:
+    """Whether the completion's final answer equals the gold answer, as exact rationals."""
+
+def create_model(folder: str, config: Mapping[str, Any], seed: int) -> None:
+    """Writes config.json and randomly initialised weights."""
+
+def plan(model_folder: str, options: Mapping[str, Any], prompt_length: int) -> dict[str, Any]:
+    """The memory plan, from config.json alone.
+
+    Keys: `parameters`, `expert_slices`, `peak_bytes`, `limit_bytes`, `fits`, `parts` (name to
+    bytes; they add up to the peak) and `choices` (name to value).
+    """
+
+def verify(
+    run_folder: str,
+    options: Mapping[str, Any],
+    on_step: Callable[[int, str], None],
+    model_folder: str = "",
+    checkpoint: str = "",
+) -> int:
+    """Replays a run with its recorded rewards, and returns the number of steps confirmed.
+
+    `options` may hold only options that change no bit. `on_step(step, digest)` follows each
+    confirmed step; the first that differs raises `RunError`.
+    """
+
+def diff(first_run: str, second_run: str) -> dict[str, Any]:
+    """Where two runs part.
+
+    Keys: `steps_compared`, `step` (None if they agree), `what` ("prompts", "samples", "rewards"
+    or "weights"), `detail` (a sentence), `options` (name to its two values, for the
+    result-defining options that differ), `checkpoint_step` (the first checkpoint from `step` on
+    that both have, or None) and `tensors` (the names that differ there).
+    """
+
+def probe_update(
+    model_folder: str, options: Mapping[str, Any], groups: Sequence[Mapping[str, Any]]
+) -> dict[str, Any]:
+    """One update on given completions, laid open for comparison with other implementations.
+
+    A group has `prompt_ids` and `completions`. A completion has `ids`, either `advantage` or
+    `reward` (None allowed), and optionally `logprobs` (the old policy's; by default the model's
+    own), `reference_logprobs` (needed if `beta` > 0) and `finished` (true). The update uses
+    `learning_rate` as it is. Keys of the result: `logprobs` and `advantages` (by group, then
+    completion), `metrics` (as in metrics.jsonl), `gradients` (before clipping) and `updated`,
+    both arrays under the tensor names of the model's files.
+    """
