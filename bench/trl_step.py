@@ -1,0 +1,122 @@
+"""Times TRL's GRPOTrainer on the benchmark's workload, at its fastest settings on a CPU.
+
+Prints one JSON line: `step_seconds` and `sampling_seconds` (one value per step, the first of
+which includes warm-up), `peak_bytes` and `versions`.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import re
+import sys
+import tempfile
+import time
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import workload
+
+# glibc then keeps freed memory, which saves PyTorch a page fault on each large tensor.
+MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(32 << 30)}
+COMPLETIONS = workload.PROMPTS_PER_STEP * workload.NUM_GENERATIONS
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", required=True, help="a folder from workload.make_model")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--steps", type=int, default=3)
+    divisors = [size for size in range(1, COMPLETIONS + 1) if COMPLETIONS % size == 0]
+    parser.add_argument("--micro-batch", type=int, default=8, choices=divisors)
+    parser.add_argument("--lora-r", type=int, help="train LoRA of this rank on all linear layers")
+    return parser.parse_args()
+
+
+def restart_with(settings: dict[str, str]) -> None:
+    """glibc and OpenMP read their settings only when the process starts."""
+    if any(os.environ.get(name) != value for name, value in settings.items()):
+        os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | settings)
+
+
+def trl_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    config = json.loads((Path(arguments.model) / "config.json").read_text())
+    experts = {"experts_implementation": "grouped_mm"} if "moe" in config["model_type"] else {}
+    return {
+        "model_init_kwargs": {"dtype": "float32", **experts},
+        "use_cpu": True,
+        "bf16": False,
+        "gradient_checkpointing": False,
+        "optim": "adamw_torch_fused",
+        "beta": 0.0,
+        "router_aux_loss_coef": 0.0,
+        "max_steps": arguments.steps,
+        "per_device_train_batch_size": arguments.micro_batch,
+        "gradient_accumulation_steps": COMPLETIONS // arguments.micro_batch,
+        "num_generations": workload.NUM_GENERATIONS,
+        "max_completion_length": workload.NEW_TOKENS,
+        "generation_kwargs": {"min_new_tokens": workload.NEW_TOKENS},
+        "shuffle_dataset": False,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
+def train(arguments: argparse.Namespace, output_dir: str) -> dict[str, list[float]]:
+    # These take seconds to import, which is wasted before the restart.
+    from datasets import Dataset
+    from peft import LoraConfig
+    from transformers import TrainerCallback
+    from trl import GRPOConfig, GRPOTrainer
+
+    times: dict[str, list[float]] = {"step_seconds": [], "sampling_seconds": []}
+
+    class StepTimer(TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            self.start = time.perf_counter()
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            times["step_seconds"].append(time.perf_counter() - self.start)
+
+    class TimedTrainer(GRPOTrainer):
+        def _generate(self, *args: Any, **kwargs: Any) -> Any:
+            start = time.perf_counter()
+            result = super()._generate(*args, **kwargs)
+            times["sampling_seconds"].append(time.perf_counter() - start)
+            lengths = [(len(a), len(b)) for a, b in zip(result[0], result[1], strict=True)]
+            if lengths != [(workload.PROMPT_TOKENS, workload.NEW_TOKENS)] * COMPLETIONS:
+                raise RuntimeError(f"TRL did not run the workload: its lengths were {lengths}")
+            return result
+
+    rank = arguments.lora_r
+    TimedTrainer(
+        model=arguments.model,
+        reward_funcs=workload.reward,
+        args=GRPOConfig(output_dir, **trl_settings(arguments)),
+        train_dataset=Dataset.from_list(workload.prompt_rows(arguments.model, arguments.steps)),
+        callbacks=[StepTimer()],
+        peft_config=LoraConfig(r=rank, target_modules="all-linear") if rank else None,
+    ).train()
+    return times
+
+
+def peak_bytes() -> int:
+    """Linux's high-water mark, which unlike `ru_maxrss` owes nothing to the parent process."""
+    (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return int(kibibytes) << 10
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(arguments.threads))
+    restart_with(MALLOC | threads)
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
+        times = train(arguments, folder)
+    versions = {name: version(name) for name in ("trl", "transformers", "torch", "peft")}
+    print(json.dumps({**times, "peak_bytes": peak_bytes(), "versions": versions}))
+
+
+if __name__ == "__main__":
+    main()

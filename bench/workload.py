@@ -1,0 +1,117 @@
+"""The GRPO step that both sides of the benchmark run: models, prompts and reward."""
+
+import json
+import random
+from pathlib import Path
+from typing import Any
+
+PROMPTS_PER_STEP = 4
+NUM_GENERATIONS = 8
+PROMPT_TOKENS = 128
+NEW_TOKENS = 64
+
+SPECIAL_TOKENS = ["<pad>", "<unk>", "</s>"]
+COMMON = {
+    "hidden_act": "silu",
+    "max_position_embeddings": 32768,
+    "initializer_range": 0.02,
+    "pad_token_id": 0,
+    "eos_token_id": 2,
+}
+MOE = COMMON | {
+    "model_type": "qwen3_moe",
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "vocab_size": 32768,
+    "hidden_size": 512,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "num_experts": 32,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 256,
+    "intermediate_size": 1024,  # No layer is dense, so it sizes nothing.
+    "norm_topk_prob": True,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1e6,
+    "tie_word_embeddings": False,
+}
+SHAPES: dict[str, dict[str, Any]] = {
+    "moe-s": MOE,
+    # SmolLM2-135M's shape.
+    "dense-135m": COMMON
+    | {
+        "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
+        "vocab_size": 49152,
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_hidden_layers": 30,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e5,
+        "tie_word_embeddings": True,
+    },
+    # For checking the benchmark itself.
+    "tiny": MOE
+    | {
+        "vocab_size": 64,
+        "hidden_size": 16,
+        "num_hidden_layers": 1,
+        "head_dim": 4,
+        "num_experts": 8,
+        "moe_intermediate_size": 8,
+    },
+}
+
+
+def make_model(name: str, folder: str | Path) -> None:
+    """Writes a model of one of `SHAPES`, with random weights and a tokenizer."""
+    # Imported here so that the peer's side runs where zerodrift is not installed.
+    from zerodrift import _engine
+
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    _engine.create_model(str(folder), SHAPES[name], 0)
+    write_tokenizer(Path(folder), SHAPES[name]["vocab_size"])
+
+
+def write_tokenizer(folder: Path, vocab_size: int) -> None:
+    """One token per word, in which the word `w7` has id 7."""
+    words = SPECIAL_TOKENS + [f"w{index}" for index in range(len(SPECIAL_TOKENS), vocab_size)]
+    plain = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": index, "content": token, "special": True, **plain}
+            for index, token in enumerate(SPECIAL_TOKENS)
+        ],
+        "pre_tokenizer": {"type": "WhitespaceSplit"},
+        "model": {
+            "type": "WordLevel",
+            "vocab": {word: index for index, word in enumerate(words)},
+            "unk_token": "<unk>",
+        },
+    }
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "chat_template": "{% for message in messages %}{{ message.content }} {% endfor %}",
+        **dict(zip(("pad_token", "unk_token", "eos_token"), SPECIAL_TOKENS, strict=True)),
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def prompt_rows(model: str | Path, steps: int) -> list[dict[str, str]]:
+    """A dataset for that many steps, of prompts of exactly `PROMPT_TOKENS` tokens."""
+    vocab_size = json.loads((Path(model) / "config.json").read_text())["vocab_size"]
+    ids, generator = range(len(SPECIAL_TOKENS), vocab_size), random.Random(0)
+    return [
+        {"prompt": " ".join(f"w{index}" for index in generator.choices(ids, k=PROMPT_TOKENS))}
+        for _ in range(steps * PROMPTS_PER_STEP)
+    ]
+
+
+def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    """Costs nothing, and differs between completions, so that no advantage is zero."""
+    return [sum(ids) % 997 / 997 for ids in completion_ids]
