@@ -1,0 +1,125 @@
+#include "zerodrift/numeric_reward.h"
+
+#include <optional>
+#include <string>
+
+#include "reward/ascii.h"
+#include "reward/final_answer.h"
+#include "reward/formatting.h"
+#include "reward/rational.h"
+
+namespace zerodrift {
+namespace reward {
+namespace {
+
+constexpr std::string_view kShortUnits = "m g s l h cm mm km kg mg ml lb lbs oz ft hr hrs min mph";
+constexpr std::string_view kValueChangingWords =
+    "pi sqrt root sin cos tan log ln squared cubed factorial dozen hundred thousand million "
+    "billion trillion half halves thirds quarters minus negative not than";
+constexpr std::string_view kJoiningWords = "or and to plus times over x";
+
+bool starts_operand(std::string_view text) {
+  take_while(text, [](char c) { return is_space(c) || is_one_of(c, "+-.({="); });
+  const bool variable = is_letter(peek(text)) && !is_letter(peek(text, 1));
+  return is_digit(peek(text)) || peek(text) == '\\' || variable;
+}
+
+bool starts_number(std::string_view text) {
+  take_while(text, [](char c) { return is_space(c) || c == '-'; });
+  return is_digit(peek(text)) || text.starts_with("\\frac");
+}
+
+/// Whether `tail` makes the number before it part of something else: 4\sqrt2, 1:00, 2x, "3, 4".
+bool continues_expression(std::string_view tail) {
+  const bool attached = take_while(tail, is_space).empty();
+  if (const std::string_view word = take_while(tail, is_letter); !word.empty()) {
+    if (is_word_in(word, kValueChangingWords)) return true;
+    if (is_word_in(word, kJoiningWords) && starts_number(tail)) return true;
+    const bool variable = attached ? word.size() <= 3 : word.size() == 1 && !is_word_in(word, "a");
+    return variable && !is_word_in(word, kShortUnits) && (attached || word != "I");
+  }
+  const char next = peek(tail);
+  if (is_digit(next) || is_one_of(next, "\\^{")) return true;
+  if (is_one_of(next, "([")) return attached;
+  if (is_one_of(next, "+-*/=<>")) return starts_operand(tail.substr(1));
+  if (is_one_of(next, ",;:_")) return starts_number(tail.substr(1));
+  return next == '.' && is_digit(peek(tail, 1));
+}
+
+/// Whether the sentence goes on to offer another number, as in "3 cats or 4 cats".
+bool hedges(std::string_view tail) {
+  tail = tail.substr(0, tail.find_first_of(".("));
+  while (!tail.empty()) {
+    take_while(tail, [](char c) { return !is_letter(c); });
+    if (is_word_in(take_while(tail, is_letter), "or") && has_digit(tail)) return true;
+  }
+  return false;
+}
+
+/// Whether `tail` is words alone, such as " square feet" or " cm^2."
+bool is_unit(std::string_view tail) {
+  while (!tail.empty()) {
+    const auto in_word = [](char c) { return is_letter(c) || is_space(c) || is_one_of(c, "./"); };
+    if (take_while(tail, in_word).empty()) return false;
+    for (const std::string_view power : {"^2", "^3", "^{2}", "^{3}"}) take(tail, power);
+  }
+  return true;
+}
+
+std::optional<Rational> leading_number(std::string_view text, bool in_prose) {
+  std::optional<Rational> value = take_rational(text);
+  if (!value || continues_expression(text)) return std::nullopt;
+  return (in_prose ? !hedges(text) : is_unit(text)) ? value : std::nullopt;
+}
+
+/// The number in a sentence that has only one: "She makes 18 dollars a day."
+std::optional<Rational> number_in_sentence(std::string_view text) {
+  std::string_view word;
+  do {
+    word = take_while(text, [](char c) { return is_letter(c) || c == '\'' || c == ','; });
+    if (is_word_in(word, kValueChangingWords)) return std::nullopt;
+    if (take_while(text, is_space).empty()) return std::nullopt;
+  } while (is_letter(peek(text)));
+  std::string_view tail = text;
+  if (!take_rational(tail) || has_digit(tail)) return std::nullopt;
+  return leading_number(text, true);
+}
+
+std::optional<Rational> value_of(const FinalAnswer& answer) {
+  const std::string stripped = strip_formatting(answer.text);
+  const std::string_view text = stripped;
+  if (auto value = leading_number(text, answer.in_prose)) return value;
+  const size_t equals = text.rfind('=');
+  if (equals == text.npos) return answer.in_prose ? number_in_sentence(text) : std::nullopt;
+
+  // Prose may show its working, "3 + 4 = 7", and a box may name its variable, "x = 7". In a box,
+  // "2x + y = 7" is an equation, and no way to say 7.
+  std::string_view left = text.substr(0, equals);
+  const bool one_claim = left.find_first_of(",;<>!") == left.npos && !hedges(text);
+  take_while(left, [](char c) { return is_letter(c) || is_space(c); });
+  if (!(answer.in_prose ? one_claim : left.empty())) return std::nullopt;
+  return leading_number(text.substr(equals + 1), answer.in_prose);
+}
+
+std::string comparable_text(const FinalAnswer& answer) {
+  std::string text = strip_formatting(answer.text);
+  std::erase_if(text, is_space);
+  if (text.ends_with('.')) text.pop_back();
+  return text;
+}
+
+}  // namespace
+}  // namespace reward
+
+bool numeric_match(std::string_view completion, std::string_view answer) {
+  const auto gold = reward::find_final_answer(answer, /*expect_number=*/false);
+  if (!gold) return false;
+  const auto gold_value = reward::value_of(*gold);
+  const auto given = reward::find_final_answer(completion, gold_value.has_value());
+  if (!given) return false;
+  if (gold_value) return reward::value_of(*given) == gold_value;
+  const std::string gold_text = reward::comparable_text(*gold);
+  return !gold_text.empty() && reward::comparable_text(*given) == gold_text;
+}
+
+}  // namespace zerodrift
