@@ -1,0 +1,140 @@
+"""A dataset of prompts, from any source."""
+
+import datetime
+import hashlib
+import json
+import numbers
+import os
+from collections.abc import Iterable, Mapping, Sized
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from zerodrift import hub
+from zerodrift.data import columns
+from zerodrift.data.files import read_rows
+from zerodrift.data.rows import Row, Rows, as_row, collect
+from zerodrift.data.splits import CARD, choose, data_suffix, select_files
+from zerodrift.errors import InputError
+
+
+@dataclass
+class Dataset(Rows):
+    """Every row has every column: `prompt`, `answer` if one was found, and the source's own."""
+
+    digest: str
+
+
+def load_dataset(
+    source: str | os.PathLike[str] | Iterable[Any],
+    *,
+    prompt_column: str | None = None,
+    answer_column: str | None = None,
+    system_prompt: str | None = None,
+    split: str | None = None,
+    config_name: str | None = None,
+) -> Dataset:
+    """Loads and checks a file, a folder, a hub dataset, a list of dicts or a `datasets.Dataset`.
+
+    With a `system_prompt`, a plain prompt becomes a user message, and a conversation that has no
+    system message gets this one. An empty one makes the user message alone.
+    """
+    if isinstance(source, (str, os.PathLike)):
+        names = [name for name in (prompt_column, answer_column) if name]
+        path = _local_path(source, split, config_name)
+        raw = read_rows(path, split=split, config_name=config_name, expected_names=names)
+    else:
+        raw = _rows_in_memory(source, split)
+
+    prompt_column = prompt_column or columns.find_prompt_column(raw.rows[0], raw.locate(0))
+    answer_column = answer_column or columns.find_answer_column(raw.rows)
+    blank = dict.fromkeys(key for row in raw.rows for key in row if columns.fold(key) != "prompt")
+    rows: list[Row] = []
+    for place, cells in zip(raw.places, raw.rows, strict=True):
+        prompt = _prompt_of(cells, prompt_column, system_prompt, place)
+        if rows and isinstance(prompt, str) != isinstance(rows[0]["prompt"], str):
+            raise InputError(
+                f"{place}: plain prompts and conversations are mixed (see {raw.locate(0)}); "
+                "use one kind, or set system_prompt to make them all conversations"
+            )
+        row = {"prompt": prompt} | {key: cells.get(key) for key in blank}
+        if answer_column:
+            row["answer"] = columns.require(cells, answer_column, place)
+        rows.append(row)
+    return Dataset(rows, raw.places, _digest(rows))
+
+
+def _local_path(source: str | os.PathLike[str], split: str | None, config_name: str | None) -> Path:
+    name = os.fspath(source)
+    path = Path(name).expanduser()
+    if name and os.path.lexists(path):
+        return path
+    if not isinstance(source, str) or data_suffix(name) or not hub.is_repo_id(name):
+        raise InputError(f"the dataset {name!r} does not exist")
+    return hub.download_dataset(
+        name, CARD, lambda files, card: select_files(files, card, name, split, config_name)
+    )
+
+
+def _rows_in_memory(source: Any, split: str | None) -> Rows:
+    if isinstance(source, Mapping):  # a DatasetDict
+        source = source[choose(source, split, "train", "split", "the dataset")]
+    if hasattr(source, "iloc"):  # Iterating over a DataFrame yields its column names.
+        source = source.to_dict("records")
+    if not isinstance(source, Sized) or not isinstance(source, Iterable):
+        raise InputError(
+            "a dataset must be a path, a hub id, a list of dicts or a datasets.Dataset, not "
+            f"{type(source).__name__}; make a stream finite with list(stream.take(n))"
+        )
+    rows = (as_row(row, f"dataset[{index}]") for index, row in enumerate(source))
+    return collect(rows, "the dataset")
+
+
+def _prompt_of(cells: Row, column: str, system_prompt: str | None, place: str) -> columns.Prompt:
+    for name in ("image", "images"):
+        if isinstance(image := cells.get(name), (list, dict)) and not image:
+            continue
+        if image is not None:
+            raise InputError(f"{place}: images are not supported; remove the column {name!r}")
+    prompt = columns.as_prompt(columns.require(cells, column, place), place)
+    if column == "messages" and not isinstance(prompt, str) and prompt[-1]["role"] == "assistant":
+        raise InputError(
+            f"{place}: 'messages' ends with the assistant's reply, which would give the answer "
+            "away; put the messages before it in a column 'prompt'"
+        )
+    if system_prompt is None:
+        return prompt
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if system_prompt and messages[0]["role"] != "system":
+        return [{"role": "system", "content": system_prompt}, *messages]
+    return messages
+
+
+def _digest(rows: list[Row]) -> str:
+    """Blind to the order and the spelling of column names, and to the file's format."""
+    digest = hashlib.blake2b(digest_size=16)
+    for row in rows:
+        cells = {
+            json.dumps([columns.fold(name), _canonical(value)], sort_keys=True)
+            for name, value in row.items()
+            if value is not None
+        }
+        digest.update(f"{''.join(sorted(cells))}\n".encode())
+    return digest.hexdigest()
+
+
+def _canonical(value: Any) -> Any:
+    if value is None or isinstance(value, (str, int, float)):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): _canonical(item) for key, item in value.items() if item is not None}
+    if isinstance(value, (list, tuple)):
+        return [_canonical(item) for item in value]
+    if isinstance(value, (set, frozenset)):
+        return sorted(map(repr, value))
+    if hasattr(value, "tolist"):
+        return _canonical(value.tolist())
+    if isinstance(value, (bytes, datetime.date, datetime.time, numbers.Number)):
+        return repr(value)
+    # Another object's repr may hold its address, which would make every resume look like new data.
+    return type(value).__qualname__

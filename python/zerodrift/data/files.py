@@ -1,0 +1,62 @@
+"""From a path to its rows, whatever the format."""
+
+import itertools
+import os
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from zerodrift.data.decoding import read_text
+from zerodrift.data.json_file import parse_json, parse_json_lines
+from zerodrift.data.rows import PlacedRow, Rows, collect
+from zerodrift.data.splits import CARD, data_suffix, select_files
+from zerodrift.data.table_file import parse_table
+from zerodrift.errors import InputError
+
+_STARTS_AS_JSON = re.compile(r"\s*(\{|\[\s*[\[{\]])")
+
+
+def read_rows(
+    path: str | os.PathLike[str],
+    *,
+    split: str | None = None,
+    config_name: str | None = None,
+    expected_names: Collection[str] = ("prompt_ids", "completion_ids", "completion"),
+) -> Rows:
+    """The rows of a file, or of one split of a folder, as they are written."""
+    path = Path(path).expanduser()
+    if path.is_dir():
+        names = [file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file()]
+        chosen = select_files(names, path / CARD, str(path), split, config_name)
+        files = [path / name for name in chosen]
+    else:
+        files = [path]
+    rows = (_read_file(file, split, expected_names) for file in files)
+    return collect(itertools.chain.from_iterable(rows), str(path))
+
+
+def _read_file(path: Path, split: str | None, names: Collection[str]) -> Iterator[PlacedRow]:
+    suffix = data_suffix(path.name)
+    if suffix == ".parquet":
+        return _read_parquet(path)
+    text = read_text(path)
+    if text.startswith("version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not the data; run `git lfs pull`")
+    if suffix == ".json":
+        return parse_json(text, str(path), split)
+    if suffix in (".jsonl", ".ndjson") or _STARTS_AS_JSON.match(text):
+        return parse_json_lines(text, str(path))
+    return parse_table(text, str(path), names)
+
+
+def _read_parquet(path: Path) -> Iterator[PlacedRow]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            batches = (batch.to_pylist() for batch in file.iter_batches(batch_size=1024))
+            for number, row in enumerate(itertools.chain.from_iterable(batches), 1):
+                yield f"{path}, row {number}", row
+    except (OSError, ValueError, pyarrow.ArrowException) as error:
+        raise InputError(f"cannot read {path} as Parquet: {error}") from None

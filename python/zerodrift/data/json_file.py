@@ -1,0 +1,134 @@
+"""JSON Lines and JSON."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from zerodrift.data.columns import PROMPT_NAMES, fold
+from zerodrift.data.rows import PlacedRow, Row, as_row, check_size, too_deep
+from zerodrift.errors import InputError
+
+# Files joined with `cat` keep their byte-order marks.
+_BLANK = re.compile(r"[\s\ufeff]*")
+
+
+def parse_json_lines(text: str, source: str) -> Iterator[PlacedRow]:
+    """Rows from a series of objects, or of arrays of objects, however they are indented."""
+    scanner = _Scanner(text, source)
+    while not scanner.at_end():
+        if scanner.take("["):
+            while not scanner.take("]"):
+                yield scanner.row()
+                if not (scanner.take(",") or scanner.at("]")):
+                    raise InputError(f"{scanner.place()}: not valid JSON: expected ',' or ']'")
+        else:
+            yield scanner.row()
+            scanner.take(",")
+
+
+def parse_json(text: str, source: str, split: str | None) -> Iterator[PlacedRow]:
+    """As `parse_json_lines`, but a file that is one object may also hold a whole table."""
+    scanner = _Scanner(text, source)
+    if scanner.at("{"):
+        document = scanner.value()
+        if scanner.at_end() and (table := _table_in(document, source, split)) is not None:
+            return (as_row(row, f"{source}, row {n}") for n, row in enumerate(table, 1))
+    return parse_json_lines(text, source)
+
+
+def _table_in(document: Row, source: str, split: str | None) -> list[Any] | None:
+    """The rows of {"data": [rows]} or of {"column": [cells]}; None if it is itself a row."""
+    if any(fold(name) in PROMPT_NAMES for name in document):
+        return _transpose(document)
+    tables = {
+        name: value
+        for name, value in document.items()
+        if _is_list_of(value, dict) and "role" not in value[0]
+    }
+    if len(tables) > 1:
+        if (split or "train") not in tables:
+            raise InputError(f"{source} holds several tables; name one of {list(tables)} as split")
+        return list(tables[split or "train"])
+    return next(iter(tables.values()), None)
+
+
+def _transpose(document: Row) -> list[Row] | None:
+    # pandas writes a column as {"0": cell, "1": cell}.
+    columns = [
+        list(column.values()) if isinstance(column, dict) and "0" in column else column
+        for column in document.values()
+    ]
+    if not all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns):
+        return None
+    if not any(_is_list_of(column, str) or _is_list_of(column, list) for column in columns):
+        return None
+    return [dict(zip(document, cells, strict=True)) for cells in zip(*columns, strict=True)]
+
+
+def _is_list_of(value: object, kind: type) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], kind)
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> Row:
+    result: Row = {}
+    for key, value in pairs:
+        if result.setdefault(key, value) is not value and result[key] != value:
+            raise ValueError(f"the key {key!r} appears twice, with different values")
+    return result
+
+
+class _Scanner:
+    """Walks over the top level of the text, so that each row has a line number."""
+
+    # Not strict: a raw tab or line break inside a string has only one meaning.
+    _decoder = json.JSONDecoder(object_pairs_hook=_unique_keys, strict=False)
+
+    def __init__(self, text: str, source: str) -> None:
+        self._text = text
+        self._source = source
+        self._position = 0
+        self._line = 1
+        self._advance(0)
+
+    def place(self) -> str:
+        return f"{self._source}:{self._line}"
+
+    def at_end(self) -> bool:
+        return self._position == len(self._text)
+
+    def at(self, mark: str) -> bool:
+        return self._text.startswith(mark, self._position)
+
+    def take(self, mark: str) -> bool:
+        found = self.at(mark)
+        if found:
+            self._advance(self._position + len(mark))
+        return found
+
+    def value(self) -> Any:
+        try:
+            value, end = self._decoder.raw_decode(self._text, self._position)
+        except json.JSONDecodeError as error:
+            raise InputError(
+                f"{self.place()}: not valid JSON: {error.msg.removesuffix(' at')} "
+                f"at line {error.lineno}, column {error.colno}"
+            ) from None
+        except ValueError as error:
+            raise InputError(f"{self.place()}: {error}") from None
+        except RecursionError:
+            raise too_deep(self.place()) from None
+        self._advance(end)
+        return value
+
+    def row(self) -> PlacedRow:
+        place, start = self.place(), self._position
+        value = self.value()
+        check_size(self._position - start, place)
+        return as_row(value, place)
+
+    def _advance(self, position: int) -> None:
+        blank = _BLANK.match(self._text, position)
+        assert blank is not None
+        self._line += self._text.count("\n", self._position, blank.end())
+        self._position = blank.end()

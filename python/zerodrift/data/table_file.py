@@ -1,0 +1,99 @@
+"""CSV and TSV. Every cell stays text, so that `007` and `1/2` survive."""
+
+import csv
+import io
+import itertools
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from zerodrift.data.columns import ANSWER_NAMES, PROMPT_NAMES, fold
+from zerodrift.data.rows import MAX_ROW_CHARACTERS, PlacedRow, check_size, excerpt
+from zerodrift.errors import InputError
+
+_DELIMITERS = ",\t;|"
+_HEADER_SEARCH_LINES = 50
+_HEADER_SEARCH_CHARACTERS = 1 << 16
+
+
+@dataclass(frozen=True)
+class _Header:
+    line: int
+    delimiter: str
+    cells: list[str]
+
+    @property
+    def names(self) -> list[str]:
+        return [cell.strip() for cell in self.cells]
+
+    @property
+    def spaced(self) -> bool:
+        """Whether the file has a space after each delimiter that is no part of the cell."""
+        return len(self.cells) > 1 and all(cell[:1] == " " for cell in self.cells[1:] if cell)
+
+
+def parse_table(text: str, source: str, expected_names: Collection[str]) -> Iterator[PlacedRow]:
+    """`expected_names` helps to find the header, besides the usual column names."""
+    header = _find_header(text, {*PROMPT_NAMES, *ANSWER_NAMES, *map(fold, expected_names)})
+    if header is None:
+        return
+    records = _records(text, source, header)
+    names = [name.strip() for name in next(records)[1]]
+    for name in names:
+        if name and names.count(name) > 1:
+            raise InputError(f"{source}:{header.line}: the header has two columns named {name!r}")
+    width = max(index for index, name in enumerate(names) if name) + 1
+
+    for place, cells in records:
+        stripped = [cell.strip(" \t\n\xa0\ufeff") for cell in cells]
+        if not any(stripped) or stripped == names:  # blank, or the header of a joined file
+            continue
+        check_size(sum(map(len, cells)), place)
+        if len(cells) < width or any(stripped[width:]):
+            hint = f"; put quotes around a cell that holds {header.delimiter!r}"
+            raise InputError(
+                f"{place}: the row has {len(cells)} cells, {excerpt(cells)}, but the header on "
+                f"line {header.line} has {width}: {names[:width]}{hint * (len(cells) > width)}"
+            )
+        # A column without a name is the index that pandas writes, or a spreadsheet's margin.
+        yield place, {name: cell for name, cell in zip(names, cells, strict=False) if name}
+
+
+def _find_header(text: str, known_names: set[str]) -> _Header | None:
+    """The early line, and its delimiter, that yields the most known names; else the first."""
+    lines = text[:_HEADER_SEARCH_CHARACTERS].split("\n")[:_HEADER_SEARCH_LINES]
+    candidates = [
+        _Header(number, delimiter, next(csv.reader([line], delimiter=delimiter)))
+        for number, line in enumerate(lines, 1)
+        if line.strip(_DELIMITERS + ' "').strip()
+        for delimiter in _DELIMITERS
+    ]
+
+    def merit(header: _Header) -> tuple[int, int, int]:
+        known = len(known_names.intersection(fold(name.strip('"')) for name in header.names))
+        return known, -header.line, len(header.cells)
+
+    return max(candidates, key=merit, default=None)
+
+
+def _records(text: str, source: str, header: _Header) -> Iterator[tuple[str, list[str]]]:
+    """The header and what follows it, each record with its place."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    reader = csv.reader(
+        itertools.islice(io.StringIO(text), header.line - 1, None),
+        delimiter=header.delimiter,
+        skipinitialspace=header.spaced,
+        strict=True,
+    )
+    while True:
+        place = f"{source}:{header.line + reader.line_num}"
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            if "field limit" in str(error):
+                check_size(MAX_ROW_CHARACTERS + 1, place)
+            raise InputError(
+                f"{place}: a quoted cell is not closed properly; inside one, write a quote twice"
+            ) from None
+        yield place, cells
