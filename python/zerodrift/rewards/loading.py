@@ -1,0 +1,111 @@
+"""From what a user names as a reward to a function."""
+
+import difflib
+import functools
+import hashlib
+import importlib.util
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from zerodrift.errors import InputError
+from zerodrift.rewards import answers, form
+
+RewardFunction = Callable[..., Any]
+
+_BUILT_IN: dict[str, RewardFunction] = {
+    "numeric": answers.numeric,
+    "accuracy_reward": answers.accuracy_reward,
+    "reasoning_accuracy_reward": answers.reasoning_accuracy_reward,
+    "think_format_reward": form.think_format_reward,
+}
+_FACTORIES: tuple[RewardFunction, ...] = (
+    answers.get_cosine_scaled_reward,
+    form.get_repetition_penalty_reward,
+    form.get_soft_overlong_punishment,
+)
+_NO_REWARD_MODELS = "reward models are not supported; call the model inside a reward function"
+
+
+def load_reward(spec: str | RewardFunction) -> RewardFunction:
+    """A function as it is, a built-in by its name, or the function that `file.py:name` names."""
+    if isinstance(spec, str):
+        file, _, name = spec.rpartition(":")
+        function = _from_file(file, name) if file.endswith(".py") else _built_in(spec)
+    else:
+        function = spec
+    if hasattr(function, "forward") and hasattr(function, "parameters"):
+        raise InputError(f"{type(function).__name__} is a model, and {_NO_REWARD_MODELS}")
+    if not callable(function):
+        raise InputError(f"a reward must be a function, but {spec!r} is {type(function).__name__}")
+    if function in _FACTORIES:
+        raise _needs_arguments(function.__name__)
+    return function
+
+
+def name_of(function: RewardFunction) -> str:
+    while isinstance(function, functools.partial) and not hasattr(function, "__name__"):
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def _built_in(spec: str) -> RewardFunction:
+    name = spec.removeprefix("trl.rewards.").removeprefix("zerodrift.rewards.")
+    if name in _BUILT_IN:
+        return _BUILT_IN[name]
+    if name in map(name_of, _FACTORIES):
+        raise _needs_arguments(name)
+    if name.endswith(".py"):
+        raise InputError(f"name the reward function too, as in {spec}:my_reward")
+    if "/" in name and ":" not in name:
+        raise InputError(f"{spec!r} looks like a model, and {_NO_REWARD_MODELS}")
+    raise InputError(
+        f"unknown reward {spec!r}{_suggestion(name, list(_BUILT_IN))}; "
+        f"use file.py:function or one of {', '.join(_BUILT_IN)}"
+    )
+
+
+def _needs_arguments(factory: str) -> InputError:
+    return InputError(
+        f"{factory} makes a reward function from its arguments; write `reward = {factory}(...)` "
+        "in Python, and pass that, or file.py:reward"
+    )
+
+
+def _from_file(file: str, name: str) -> Any:
+    module = _import_file(Path(file).expanduser())
+    if not hasattr(module, name):
+        functions = [key for key, value in vars(module).items() if callable(value)]
+        raise InputError(f"{file} defines no {name!r}{_suggestion(name, functions)}")
+    return getattr(module, name)
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Runs the file once, however many functions are taken from it."""
+    if not path.is_file():
+        raise InputError(f"the reward file {path} does not exist")
+    location = path.resolve()
+    # Under its own name, a file called math.py or rewards.py could displace another module.
+    name = f"_zerodrift_reward_{hashlib.sha256(bytes(location)).hexdigest()[:12]}"
+    if name in sys.modules:
+        return sys.modules[name]
+    spec = importlib.util.spec_from_file_location(name, location)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    if str(location.parent) not in sys.path:
+        sys.path.append(str(location.parent))  # It may import its neighbours.
+    try:
+        spec.loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        del sys.modules[name]
+        frames = traceback.extract_tb(error.__traceback__)
+        line = "".join([f":{f.lineno}" for f in frames if f.filename == str(location)][-1:])
+        raise InputError(f"{path}{line} failed to load: {type(error).__name__}: {error}") from error
+    return module
+
+
+def _suggestion(name: str, choices: list[str]) -> str:
+    return "".join(f" (did you mean {c!r}?)" for c in difflib.get_close_matches(name, choices, 1))

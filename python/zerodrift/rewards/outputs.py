@@ -1,0 +1,94 @@
+"""What reward functions return and log, checked and made fit for strict JSON."""
+
+import math
+import statistics
+from collections.abc import Awaitable, Iterable, Mapping
+from typing import Any
+
+from zerodrift.data.rows import excerpt
+from zerodrift.errors import RunError
+
+_ROLLOUT_FIELDS = {
+    *("step", "policy_version", "row", "prompt", "prompt_ids", "completion", "completion_ids"),
+    *("logprobs", "finish_reason", "reward", "rewards", "advantage"),
+}
+
+
+def checked_rewards(returned: Any, name: str, count: int) -> list[float | None]:
+    """One finite float or None per completion; NaN counts as None."""
+    who = f"the reward function {name!r}"
+    if not isinstance(returned, list):
+        raise RunError(f"{who} must return a list of {count} rewards, not {excerpt(returned)}")
+    if len(returned) != count:
+        raise RunError(f"{who} returned {len(returned)} rewards for {count} completions")
+    rewards: list[float | None] = []
+    for index, value in enumerate(returned):
+        number = math.nan if value is None else _as_float(value)
+        if number is None or math.isinf(number):
+            raise RunError(
+                f"{who} returned {excerpt(value)} for completion {index}; "
+                "a reward is a finite number or None"
+            )
+        rewards.append(None if math.isnan(number) else number)
+    return rewards
+
+
+def as_list(returned: Any) -> Any:
+    """Unpacks an array, a tensor, a tuple or a generator; anything else stays as it is."""
+    if hasattr(returned, "tolist"):
+        return returned.tolist()
+    if isinstance(returned, (str, bytes, Mapping, set, Awaitable)):
+        return returned
+    return list(returned) if isinstance(returned, Iterable) else returned
+
+
+class BatchLog:
+    """Receives `log_metric` and `log_extra` for one batch."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._metrics: dict[str, list[float]] = {}
+        self._columns: dict[str, list[Any]] = {}
+
+    def log_metric(self, name: str, value: float) -> None:
+        number = _as_float(value)
+        if number is None:
+            raise TypeError(f"log_metric({name!r}, ...) takes a number, not {excerpt(value)}")
+        if math.isfinite(number):
+            self._metrics.setdefault(str(name), []).append(number)
+
+    def log_extra(self, column: str, values: Iterable[Any]) -> None:
+        cells = as_list(values)
+        if not isinstance(cells, list) or len(cells) != self._count:
+            raise ValueError(f"log_extra({column!r}, ...) takes a list of {self._count} values")
+        name = f"extra/{column}" if column in _ROLLOUT_FIELDS else str(column)
+        self._columns[name] = [jsonable(cell) for cell in cells]
+
+    def metrics(self) -> dict[str, float]:
+        return {name: statistics.mean(values) for name, values in self._metrics.items()}
+
+    def extras(self, index: int) -> dict[str, Any]:
+        return {name: cells[index] for name, cells in self._columns.items()}
+
+
+def jsonable(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if value is None or (isinstance(value, int) and -(2**63) <= value < 2**63):
+        return value
+    if isinstance(value, Mapping):
+        return {jsonable(str(key)): jsonable(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [jsonable(item) for item in value]
+    return str(value).encode(errors="replace").decode()
+
+
+def _as_float(value: Any) -> float | None:
+    if isinstance(value, (str, bytes)):  # float() would parse them
+        return None
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None

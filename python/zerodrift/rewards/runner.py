@@ -1,0 +1,205 @@
+"""Calling the reward functions on a batch of rollouts."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextlib
+import functools
+import inspect
+import threading
+import traceback
+import weakref
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from zerodrift.errors import InputError, RunError
+from zerodrift.rewards.loading import RewardFunction, load_reward, name_of
+from zerodrift.rewards.outputs import BatchLog, as_list, checked_rewards, jsonable
+from zerodrift.rewards.signature import RENDERED_PROMPTS, bind
+from zerodrift.rewards.watchdog import Stopped, Watchdog
+
+if TYPE_CHECKING:
+    from zerodrift._engine import Rollout, Scores
+    from zerodrift.data import Dataset
+    from zerodrift.text import Tokenizer
+
+
+class RewardRunner:
+    """Scores one batch at a time. `timeout` is the seconds that one function may take on it.
+
+    Plain functions run in order on the caller's thread, if that is the main one. Then the
+    `async` ones run together, on an event loop that lasts as long as the runner.
+    """
+
+    def __init__(
+        self,
+        reward_funcs: str | RewardFunction | Sequence[str | RewardFunction],
+        dataset: Dataset,
+        tokenizer: Tokenizer,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        specs: Any = reward_funcs if isinstance(reward_funcs, (list, tuple)) else [reward_funcs]
+        if not specs or reward_funcs is None:
+            raise InputError("reward_funcs is empty; give at least one, such as 'numeric'")
+        if timeout is not None and not timeout > 0:
+            raise InputError(f"the reward time-out must be above 0 seconds, not {timeout}")
+        self._functions = _by_unique_name(map(load_reward, specs))
+        self._dataset = dataset
+        self._tokenizer = tokenizer
+        self._chat_template_kwargs = chat_template_kwargs
+        self._timeout = timeout
+        self._watchdog: Watchdog | None = None
+        self._cancelled = False
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._functions)
+
+    def identity(self) -> str:
+        """What a resumed run must share with the one that it continues."""
+        return ",".join(self._functions)
+
+    def check(self) -> None:
+        """Fails if a function needs a parameter that nothing supplies."""
+        self._bindings()
+
+    def cancel(self) -> None:
+        """Makes a call in progress raise RunError. Safe on any thread and in a signal handler."""
+        self._cancelled = True
+        if (watchdog := self._watchdog) is not None:
+            watchdog.cancel()
+
+    def __call__(self, rollout: Rollout, trainer_state: object) -> Scores:
+        self._cancelled = False
+        groups = rollout["groups"]
+        rows = [self._dataset.rows[group["row"]] for group in groups for _ in group["completions"]]
+        ids = [completion["ids"] for group in groups for completion in group["completions"]]
+        texts = self._tokenizer.decode(ids)
+        log = BatchLog(len(rows))
+
+        # Each function gets lists of its own, so one that edits them harms nothing else.
+        def supply(source: str) -> Any:
+            match source:
+                case "prompts":
+                    return [_copy_containers(row["prompt"]) for row in rows]
+                case "completions":
+                    return list(map(_in_style_of, rows, texts))
+                case "completion_ids":
+                    return [list(sequence) for sequence in ids]
+                case "trainer_state":
+                    return trainer_state
+                case "log_metric" | "log_extra":
+                    return getattr(log, source)
+                case _ if source == RENDERED_PROMPTS:
+                    options = self._chat_template_kwargs
+                    return [self._tokenizer.render(row["prompt"], options) for row in rows]
+            return [_copy_containers(row[source]) for row in rows]
+
+        rewards = self._call_all(supply, len(rows))
+        notes = [
+            {"prompt": jsonable(row["prompt"]), "completion": text, **log.extras(index)}
+            for index, (row, text) in enumerate(zip(rows, texts, strict=True))
+        ]
+        return {"rewards": rewards, "notes": notes, "metrics": log.metrics()}
+
+    def _bindings(self) -> dict[str, dict[str, str]]:
+        columns = list(self._dataset.rows[0])
+        return {name: bind(function, name, columns) for name, function in self._functions.items()}
+
+    def _call_all(self, supply: Callable[[str], Any], count: int) -> dict[str, list[float | None]]:
+        results: dict[str, Any] = {}
+        with contextlib.ExitStack() as unfinished:
+            for name, binding in self._bindings().items():
+                keywords = {keyword: supply(source) for keyword, source in binding.items()}
+                call = functools.partial(self._functions[name], **keywords)
+                results[name] = self._guard(name, call)
+                if inspect.iscoroutine(results[name]):
+                    unfinished.callback(results[name].close)
+            futures = {
+                name: asyncio.run_coroutine_threadsafe(_awaited(result), self._loop)
+                for name, result in results.items()
+                if inspect.isawaitable(result)
+            }
+            unfinished.pop_all()  # The loop owns the coroutines from here on.
+            for future in futures.values():
+                unfinished.callback(future.cancel)
+            for name, future in futures.items():
+                results[name] = self._guard(name, future.result)
+        return {name: checked_rewards(result, name, count) for name, result in results.items()}
+
+    def _guard(self, name: str, call: Callable[[], Any]) -> Any:
+        who = f"the reward function {name!r}"
+        watchdog = self._watchdog = Watchdog(self._timeout)
+        try:
+            if self._cancelled:  # between two functions, when there was no watchdog to tell
+                raise Stopped("cancelled", traceback.StackSummary())
+            return watchdog.call(lambda: as_list(call()))
+        except Stopped as stop:
+            if stop.reason == "cancelled":
+                raise RunError(f"{who} was cancelled") from None
+            raise RunError(
+                f"{who} did not return within {self._timeout:g} seconds{_trace(stop.stack)}"
+            ) from None
+        except (Exception, SystemExit) as error:
+            summary = "".join(traceback.format_exception_only(error)).strip()
+            stack = traceback.extract_tb(error.__traceback__)
+            raise RunError(f"{who} raised {summary}{_trace(stack)}") from error
+        finally:
+            self._watchdog = None
+
+    @functools.cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        """One for all batches, since an async client stays bound to the loop that first used it."""
+        loop = asyncio.new_event_loop()
+        threading.Thread(target=_serve, args=[loop], daemon=True).start()
+        weakref.finalize(self, loop.call_soon_threadsafe, loop.stop)
+        return loop
+
+
+def _by_unique_name(functions: Iterable[RewardFunction]) -> dict[str, RewardFunction]:
+    named: dict[str, RewardFunction] = {}
+    for function in functions:
+        name = stem = name_of(function)
+        number = 1
+        while name in named:
+            number += 1
+            name = f"{stem}_{number}"
+        named[name] = function
+    return named
+
+
+def _in_style_of(row: Mapping[str, Any], text: str) -> Any:
+    return text if isinstance(row["prompt"], str) else [{"role": "assistant", "content": text}]
+
+
+def _copy_containers(value: Any) -> Any:
+    """Unlike deepcopy, this shares the user's own objects, which need not be copyable."""
+    if type(value) is list:
+        return [_copy_containers(item) for item in value]
+    if type(value) is dict:
+        return {key: _copy_containers(item) for key, item in value.items()}
+    return value
+
+
+def _serve(loop: asyncio.AbstractEventLoop) -> None:
+    with contextlib.closing(loop):
+        loop.run_forever()
+
+
+async def _awaited(awaitable: Awaitable[Any]) -> Any:
+    try:
+        return await awaitable
+    except SystemExit as error:  # It would end the loop, and leave the caller waiting.
+        raise RuntimeError(f"SystemExit({error.code!r})") from error
+
+
+def _trace(stack: traceback.StackSummary) -> str:
+    """The user's part of a traceback."""
+    own = (str(Path(__file__).parent), str(Path(concurrent.futures.__file__).parent))
+    frames = [frame for frame in stack if not frame.filename.startswith(own)]
+    lines = "".join(traceback.format_list(frames)).rstrip()
+    return f"\nTraceback (most recent call last):\n{lines}" if frames else ""
