@@ -1,0 +1,80 @@
+"""The report's excerpts of the large logs: expert load and sample completions."""
+
+import itertools
+import json
+from html import escape
+from pathlib import Path
+
+from zerodrift.report.charts import format_number, heat_map
+from zerodrift.report.records import Record, number, records_near
+
+_MAX_CHARACTERS = 4000
+_SAMPLE_POSITIONS = (0, 0.25, 0.5, 0.75, 1)
+
+
+def expert_maps(path: Path) -> str:
+    """The load at the run's start beside that at its end."""
+    maps = {}
+    for position in (0, 1):
+        if records := [r for r in records_near(path, position) if _is_load(r.get("load"))]:
+            first, last = records[0].get("step"), records[-1].get("step")
+            title = f"Step {first}" if first == last else f"Steps {first} to {last}"
+            layers = zip(*(record["load"] for record in records), strict=False)
+            load = [[sum(counts) for counts in zip(*layer, strict=False)] for layer in layers]
+            maps[title] = heat_map(title, load)
+    return "".join(maps.values())
+
+
+def sample_completions(path: Path) -> str:
+    """From each stage of the run, the best and the worst completion of one group."""
+    groups: dict[str, list[Record]] = {}
+    for position in _SAMPLE_POSITIONS:
+        records = records_near(path, position)
+        near = [list(group) for _, group in itertools.groupby(records, _group_name)]
+        if near:
+            # A group whose rewards differ is one that the model learned from.
+            candidates = reversed(near) if position == 1 else near
+            group = max(candidates, key=lambda g: (len(set(map(_reward, g))) > 1, len(g)))
+            groups[_group_name(group[0])] = group
+    return "".join(_group_html(name, group) for name, group in groups.items())
+
+
+def _is_load(load: object) -> bool:
+    return (
+        isinstance(load, list)
+        and bool(load)
+        and all(isinstance(row, list) and row and None not in map(number, row) for row in load)
+    )
+
+
+def _group_name(record: Record) -> str:
+    return f"Step {record.get('step')}, row {record.get('row')}"
+
+
+def _reward(record: Record) -> float:
+    reward = number(record.get("reward"))
+    return float("-inf") if reward is None else reward
+
+
+def _group_html(name: str, group: list[Record]) -> str:
+    best, worst = max(group, key=_reward), min(group, key=_reward)
+    blocks = [_block("Prompt", best, "prompt")]
+    for label, record in (
+        [("Completion", best)] if best is worst else [("Best", best), ("Worst", worst)]
+    ):
+        reward = number(record.get("reward"))
+        score = "no reward" if reward is None else f"reward {format_number(reward)}"
+        blocks.append(_block(f"{label}: {score}", record, "completion"))
+    return f'<article><h3>{escape(name)}</h3><div class="texts">{"".join(blocks)}</div></article>'
+
+
+def _block(label: str, record: Record, key: str) -> str:
+    value = record.get(key, record.get(f"{key}_ids"))  # A run from C++ has only ids.
+    if isinstance(value, list) and all(isinstance(message, dict) for message in value):
+        value = "\n\n".join(f"{m.get('role')}: {m.get('content')}" for m in value)
+    text = value if isinstance(value, str) else json.dumps(value)
+    if len(text) > _MAX_CHARACTERS:
+        half = _MAX_CHARACTERS // 2
+        text = f"{text[:half]}\n[{len(text) - 2 * half:,} characters left out]\n{text[-half:]}"
+    # A browser drops one line break after <pre>, and the text's own must survive.
+    return f"<div><h4>{label}</h4><pre>\n{escape(text)}</pre></div>"
