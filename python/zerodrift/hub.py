@@ -1,7 +1,7 @@
 """Models and datasets from the Hugging Face Hub, and models to it."""
 
 import contextlib
-import glob
+import json
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -66,19 +66,21 @@ def download_dataset(
     repo_id: str, card: str, select: Callable[[list[str], Path], list[str]]
 ) -> Path:
     """Downloads the card, then the files that `select(names, card_path)` picks."""
-    from huggingface_hub import HfApi, snapshot_download
+    from huggingface_hub import HfApi, constants, hf_hub_download, snapshot_download
 
     with _download_errors(repo_id, "dataset", None):
         folder = Path(snapshot_download(repo_id, repo_type="dataset", allow_patterns=[card]))
+        commit = folder.name
+        # The list is kept, since offline a partly filled cache would pass for the whole dataset.
+        listing = Path(constants.HF_ASSETS_CACHE, "zerodrift", "listings", f"{commit}.json")
         try:
-            names = HfApi().list_repo_files(repo_id, repo_type="dataset", revision=folder.name)
-        except Exception:
-            # With the hub out of reach, `folder` came from the cache, and may hold all we need.
-            if any(path.name != card for path in folder.iterdir()):
-                return folder
-            raise
-        wanted = [glob.escape(name) for name in select(names, folder / card)]
-        snapshot_download(repo_id, repo_type="dataset", revision=folder.name, allow_patterns=wanted)
+            names = json.loads(listing.read_bytes())
+        except (OSError, ValueError):
+            names = HfApi().list_repo_files(repo_id, repo_type="dataset", revision=commit)
+            listing.parent.mkdir(parents=True, exist_ok=True)
+            listing.write_text(json.dumps(names))
+        for name in select(names, folder / card):
+            hf_hub_download(repo_id, name, repo_type="dataset", revision=commit)
     return folder
 
 

@@ -86,8 +86,10 @@ def as_prompt(value: Any, place: str) -> Prompt:
         value = _unpack(value)
     if isinstance(value, str) and value.strip():
         return _checked_text(value, place)
-    if isinstance(value, (list, tuple)) and value:
-        return [_as_message(message, place) for message in value]
+    if isinstance(value, (list, tuple)):
+        messages = [_as_message(message, place) for message in value]
+        if any(message["content"].strip() for message in messages):
+            return messages
     if value is None or isinstance(value, (str, list, tuple)):
         raise InputError(f"{place}: the prompt is empty")
     raise InputError(
@@ -105,7 +107,9 @@ def _as_message(message: Any, place: str) -> dict[str, Any]:
         raise InputError(f"{place}: a message's content must be text; found {excerpt(message)}")
     # Arrow gives every message every field that any message has, as null.
     fields = {key: value for key, value in message.items() if value is not None}
-    return fields | {"content": _checked_text(content, place)}
+    # A template compares roles exactly, and may drop a message from "User" without a word.
+    role = fields.pop("role").strip().lower()
+    return {"role": role, **fields, "content": _checked_text(content, place)}
 
 
 def _text_of_part(part: Any, place: str) -> str:

@@ -112,7 +112,8 @@ class _Scanner:
         except json.JSONDecodeError as error:
             raise InputError(
                 f"{self.place()}: not valid JSON: {error.msg.removesuffix(' at')} "
-                f"at line {error.lineno}, column {error.colno}"
+                f"at line {error.lineno}, column {error.colno}, "
+                f"near {self._text[max(error.pos - 15, self._position) : error.pos + 15]!r}"
             ) from None
         except ValueError as error:
             raise InputError(f"{self.place()}: {error}") from None

@@ -54,8 +54,12 @@ def parse_yaml(text: str, source: str) -> dict[str, Any]:
     except InputError:
         raise
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise InputError(f"{source}:{line}: not valid YAML: {error.problem}") from None
+        line = error.problem_mark.line if error.problem_mark else 0
+        # The fault is often invisible, and on the line before: a tab, or a no-break space.
+        near = "\n".join(text.split("\n")[max(line - 1, 0) : line + 1])
+        raise InputError(
+            f"{source}:{line + 1}: not valid YAML: {error.problem}, near {excerpt(near)}"
+        ) from None
     except (yaml.YAMLError, ValueError, KeyError, AttributeError, TypeError) as error:
         # An explicit tag on the wrong text, such as `!!bool maybe`, surfaces as a built-in error.
         raise InputError(f"{source}: not valid YAML: {' '.join(str(error).split())}") from None

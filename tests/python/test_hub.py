@@ -1,0 +1,132 @@
+import pytest
+from huggingface_hub import constants, hf_api
+from mock_hub import TOKEN, MockHub
+
+from zerodrift.data import load_dataset
+from zerodrift.errors import InputError, RunError
+from zerodrift.hub import push_folder, resolve_model
+
+CARD = b"""---
+configs:
+- config_name: main
+  data_files:
+  - {split: train, path: main/a-*}
+  - {split: test, path: main/b-*}
+- config_name: socratic
+  data_files: socratic/*
+---
+"""
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    server = MockHub()
+    for name, value in {
+        "ENDPOINT": server.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_ASSETS_CACHE": str(tmp_path / "assets"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+        "HF_HUB_DISABLE_XET": True,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+    yield server
+    server.stop()
+
+
+def files_in(folder):
+    return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+
+
+def row(prompt):
+    return b'{"prompt": "%s"}\n' % prompt.encode()
+
+
+def prompts(name, **options):
+    return [row["prompt"] for row in load_dataset(name, **options).rows]
+
+
+def test_only_the_files_that_a_run_needs_are_downloaded(hub):
+    small = {"config.json", "tokenizer.json"}
+    other = {"pytorch_model.bin", "onnx/model.safetensors", "consolidated.safetensors", "model.py"}
+    hub.repos["models/org/m"] = {n: n.encode() for n in {*small, *other, "model.safetensors"}}
+    assert files_in(resolve_model("org/m", weights=False)) == small
+    assert files_in(resolve_model("org/m")) == small | {"model.safetensors"}
+
+
+def test_each_way_to_miss_a_hub_model_has_its_message(hub):
+    hub.repos["models/org/old"] = {"config.json": b"{}", "pytorch_model.bin": b"x"}
+    with pytest.raises(InputError, match="neither a local path nor on the hub"):
+        resolve_model("org/unknown")
+    with pytest.raises(InputError, match="no revision 'v9'"):
+        resolve_model("org/old", revision="v9")
+    with pytest.raises(InputError, match="no safetensors"):
+        resolve_model("org/old")
+
+
+def test_a_local_path_is_judged_without_the_hub(hub, tmp_path):
+    (tmp_path / "pytorch_model.bin").touch()
+    assert resolve_model(tmp_path, weights=False) == tmp_path
+    for path, message in [
+        (tmp_path, "no safetensors"),
+        (tmp_path / "pytorch_model.bin", "not a folder"),
+        (tmp_path / "gone", "does not exist"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            resolve_model(str(path))
+
+
+def test_offline_a_cached_model_loads_and_another_is_refused(hub, monkeypatch):
+    hub.repos["models/org/m"] = {"config.json": b"{}", "model.safetensors": b"x"}
+    folder = resolve_model("org/m")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert resolve_model("org/m") == folder
+    with pytest.raises(InputError, match="could not be downloaded"):
+        resolve_model("org/other")
+
+
+def test_a_dataset_card_decides_the_configuration_and_the_split(hub):
+    names = ["main/a-0", "main/a-1", "main/b-0", "socratic/x"]
+    hub.repos["datasets/org/d"] = {"README.md": CARD} | {f"{n}.jsonl": row(n) for n in names}
+    assert prompts("org/d", config_name="main", split="test") == ["main/b-0"]
+    assert prompts("org/d", config_name="main") == ["main/a-0", "main/a-1"]
+    assert prompts("org/d", config_name="socratic") == ["socratic/x"]
+    with pytest.raises(InputError, match=r"several configurations.*'main', 'socratic'"):
+        prompts("org/d")
+
+
+def test_offline_a_cached_split_never_stands_in_for_another(hub, monkeypatch):
+    hub.repos["datasets/org/d"] = {
+        "README.md": b"",
+        "train.jsonl": row("train"),
+        "test.jsonl": row("test"),
+    }
+    assert prompts("org/d", split="test") == ["test"]
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert prompts("org/d", split="test") == ["test"]
+    with pytest.raises(InputError, match="could not be downloaded"):
+        prompts("org/d")
+
+
+def test_a_dataset_with_one_split_needs_no_card_and_no_name(hub):
+    hub.repos["datasets/org/d"] = {"test.jsonl": row("only")}
+    assert prompts("org/d") == ["only"]
+
+
+def test_a_pushed_folder_arrives_whole(hub, tmp_path):
+    files = {"config.json": b"{}", "model.safetensors": bytes(range(256))}
+    (tmp_path / "final").mkdir()
+    for name, data in files.items():
+        (tmp_path / "final" / name).write_bytes(data)
+    address = push_folder(tmp_path / "final", "tuned", private=True, token=TOKEN)
+    assert address == f"{hub.url}/me/tuned"
+    assert hub.repos["models/me/tuned"] == files
+    assert hub.created[0].get("private") or hub.created[0].get("visibility") == "private"
+
+
+def test_a_refused_push_says_where_the_model_is(hub, tmp_path):
+    with pytest.raises(RunError, match=r"access was refused.*safe in"):
+        push_folder(tmp_path, "me/tuned", token="expired")
