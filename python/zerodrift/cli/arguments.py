@@ -1,0 +1,152 @@
+"""From flags and a YAML file to a request. The flags follow from the table of options."""
+
+import argparse
+import difflib
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+from zerodrift import _engine
+from zerodrift.cli.commands import ALIASES, ARGUMENTS, COMMANDS, Command, Request
+from zerodrift.errors import InputError
+from zerodrift.options import Option, all_options, find_option, trl
+from zerodrift.terminal import notice
+
+_FLAG = re.compile(r"--([A-Za-z][\w-]*)(=|\Z)")
+_HEADINGS = {
+    "result": "options that define the result",
+    "layout": "options that never change a bit",
+    "reporting": "logging, evaluation and upload",
+    "spelling": "TRL's spellings",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **settings)
+        # argparse's own pattern would take `-1e-3` for a flag.
+        self._negative_number_matcher = re.compile(r"-\.?\d")
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see `{self.prog} --help`)")
+
+
+def parse(argv: Sequence[str]) -> Request:
+    name, words = _choose_command(argv), list(argv[1:])
+    command = COMMANDS[name]
+    typed = {}  # Every flag gets a parser entry, if only to be refused for what it is.
+    for index, word in enumerate(words):
+        if (flag := _FLAG.match(word)) and flag[1] not in ("help", "config"):
+            option = _find(flag[1])
+            typed[option.name] = option
+            words[index] = f"--{option.name}{word[flag.end(1) :]}"
+    flags = vars(_parser(name, command, typed).parse_args(words))
+
+    folders = {folder: flags.pop(folder) for folder in command.folders}
+    values = _read_config(flags.pop("config")) if "config" in flags else {}
+    for key, text in flags.items():
+        parse_text = typed[key].parse
+        values[key] = list(map(parse_text, text)) if typed[key].list else parse_text(text)
+        if values[key] == [None]:
+            values[key] = None
+    values = {key: trl.accept(_find(key), value) for key, value in values.items()}
+
+    if unused := [key for key in values if not _takes(command, _find(key))]:
+        refused = [key for key in unused if key in ARGUMENTS and key in flags]
+        if refused or not command.shares_config:
+            raise InputError(f"{name} does not take {', '.join(refused or unused)}")
+        notice(f"{name} has no use for {', '.join(unused)}")
+    arguments = {key: values[key] for key in command.arguments if key in values}
+    options = {key: values[key] for key in values if key not in (*ARGUMENTS, *unused)}
+    return Request(name, {**arguments, **folders}, {**command.defaults, **options})
+
+
+def _choose_command(argv: Sequence[str]) -> str:
+    if argv and argv[0] in COMMANDS:
+        return argv[0]
+    if argv and argv[0] == "--version":
+        print(f"zerodrift {_package_version()} (numerics version {_engine.NUMERICS_VERSION})")
+        raise SystemExit(0)
+    if argv and argv[0] in ("-h", "--help"):
+        print("usage: zerodrift COMMAND [--help] ...\n")
+        for name, command in COMMANDS.items():
+            print(f"  {name:<10}{command.summary}")
+        raise SystemExit(0)
+    problem = f"unknown command {argv[0]}" if argv else "no command was given"
+    nearest = difflib.get_close_matches(argv[0], COMMANDS, n=1) if argv else []
+    hint = f"Did you mean {nearest[0]}?" if nearest else f"Choose from {', '.join(COMMANDS)}."
+    raise InputError(f"{problem}. {hint}")
+
+
+def _package_version() -> str:
+    from importlib import metadata
+
+    try:
+        return metadata.version("zerodrift")
+    except metadata.PackageNotFoundError:
+        return "from a source tree"
+
+
+def _find(spelling: str) -> Option:
+    name = spelling.replace("-", "_")
+    name = ALIASES.get(name, name)
+    return ARGUMENTS.get(name) or find_option(name, [*ARGUMENTS, "config"])
+
+
+def _takes(command: Command, option: Option) -> bool:
+    if option.name in ARGUMENTS:
+        return option.name in command.arguments
+    return command.uses is not None and command.uses(option)
+
+
+def _read_config(path: str) -> dict[str, Any]:
+    from zerodrift.data import read_yaml
+
+    values: dict[str, Any] = {}
+    for key, value in read_yaml(path).items():
+        try:
+            option = _find(key)
+            if option.name in values:
+                raise InputError(f"{option.name} is set twice")
+            values[option.name] = trl.accept(option, value)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+    return values
+
+
+def _parser(name: str, command: Command, typed: Mapping[str, Option]) -> _Parser:
+    parser = _Parser(
+        prog=f"zerodrift {name}",
+        usage=" ".join(["%(prog)s", *map(str.upper, command.folders), "[options]"]),
+        description=command.summary,
+        epilog=command.uses and "Each flag may also be written in --kebab-case.",
+    )
+    for folder in command.folders:
+        parser.add_argument(folder, metavar=folder.upper(), help="A run's `output_dir`.")
+    if command.uses is not None:
+        parser.add_argument(
+            "--config", metavar="FILE", help="A YAML file of the same names; flags override it."
+        )
+    groups = {role: parser.add_argument_group(heading) for role, heading in _HEADINGS.items()}
+    for option in {**ARGUMENTS, **all_options(), **typed}.values():
+        listed = _takes(command, option) and option.role in groups
+        if listed or option.name in typed:
+            group = groups[option.role] if listed and option.name not in ARGUMENTS else parser
+            text = _help(option, command) if listed else argparse.SUPPRESS
+            group.add_argument(f"--{option.name}", help=text, **_flag_shape(option))
+    return parser
+
+
+def _flag_shape(option: Option) -> dict[str, Any]:
+    shape: dict[str, Any] = {"metavar": "|".join(option.choices) or option.type.upper()}
+    if option.list:
+        shape["nargs"] = "+"
+    elif option.type in ("bool", "bool|str", "any"):
+        shape |= {"nargs": "?", "const": "true"}
+    return shape
+
+
+def _help(option: Option, command: Command) -> str:
+    default = command.defaults.get(option.name, option.default)
+    unset = default is None or default is False or default == []
+    return (option.help if unset else f"{option.help} Default: {default}.").replace("%", "%%")

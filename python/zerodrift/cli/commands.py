@@ -1,0 +1,156 @@
+"""The commands, and what each one takes."""
+
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from zerodrift import toy
+from zerodrift.errors import InputError
+from zerodrift.options import Option
+
+# fmt: off
+ARGUMENTS = {argument.name: argument for argument in (
+    Option("model", "str", None, "A model's folder or hub id."),
+    Option("dataset", "str", None,
+           "A JSONL, JSON, CSV, TSV or Parquet file, a folder of them, or a hub id."),
+    Option("eval_dataset", "str", None, "Held-out prompts, in the same forms."),
+    Option("reward_funcs", "str", None, "Built-in rewards by name, or `file.py:function`.",
+           list=True),
+    Option("prompt", "str", None,
+           "Text to continue. With `--system_prompt`, even an empty one, a user's message."),
+    Option("checkpoint", "str", None, "Start from this checkpoint's folder."),
+    Option("ranks", "int", 1, "Plan for this many ranks.", minimum=1),
+    Option("json", "bool", False, "Print the result as JSON."),
+    Option("output", "str", None, "Where to write the page. Unset means `report.html` in the run."),
+)}
+# fmt: on
+
+# The names that TRL's own command line and YAML files use.
+ALIASES = {
+    "model_name_or_path": "model",
+    "dataset_name": "dataset",
+    "dataset_train_split": "dataset_split",
+    "dataset_test_split": "eval_split",
+}
+
+_SAMPLING = {
+    *("seed", "num_generations", "max_completion_length", "ignore_eos", "eos_token_ids"),
+    *("temperature", "top_k", "top_p", "min_p", "valid_vocab_size", "dtype", "bf16", "use_cpu"),
+    *("prompt_column", "system_prompt", "chat_template_kwargs", "model_init_kwargs"),
+    *("dataset_config", "dataset_split"),
+}
+_REWARDING = {"answer_column", "reward_weights", "reward_timeout", "max_prompt_length"}
+_OUTPUT = ("output_dir", "overwrite_output_dir", "stop_after_steps", "save_")
+
+
+def _any(option: Option) -> bool:
+    return True
+
+
+def _changes_no_bit(option: Option) -> bool:
+    return option.engine and option.role == "layout" and not option.name.startswith(_OUTPUT)
+
+
+def _affects_sampling(option: Option) -> bool:
+    speed = _changes_no_bit(option) and option.name != "gradient_checkpointing"
+    return speed or option.name in _SAMPLING
+
+
+def _affects_evaluation(option: Option) -> bool:
+    return _affects_sampling(option) or option.name in _REWARDING
+
+
+@dataclass(frozen=True)
+class Command:
+    summary: str
+    function: str  # imported on use, so that `--help` and a mistyped flag answer at once
+    arguments: tuple[str, ...] = ()
+    folders: tuple[str, ...] = ()
+    uses: Callable[[Option], bool] | None = None
+    defaults: dict[str, Any] = field(default_factory=dict)  # where they are not the config's
+    # Whether it takes a training run's config file, and passes over what it has no use for.
+    shares_config: bool = False
+    trains: bool = False
+
+
+_TRAINING = ("model", "dataset", "reward_funcs", "eval_dataset")
+
+COMMANDS = {
+    "demo": Command(
+        "Train a tiny mixture of experts on a built-in task, with no download.",
+        "demo:run",
+        uses=_any,
+        defaults=toy.RECIPE,
+        trains=True,
+    ),
+    "train": Command("Train a model by GRPO.", "training:train", _TRAINING, uses=_any, trains=True),
+    "generate": Command(
+        "Sample completions, and print a JSON line for each.",
+        "inference:generate",
+        ("model", "prompt", "dataset"),
+        uses=_affects_sampling,
+        defaults={"num_generations": 1},
+        shares_config=True,
+    ),
+    "score": Command(
+        "Print the learner's log-probs of given completions, a JSON line for each.",
+        "inference:score",
+        ("model", "dataset"),
+        uses=_affects_sampling,
+        shares_config=True,
+    ),
+    "eval": Command(
+        "Measure mean reward and pass@k, with their standard errors.",
+        "inference:evaluate",
+        ("model", "dataset", "reward_funcs"),
+        uses=_affects_evaluation,
+        shares_config=True,
+    ),
+    "plan": Command(
+        "Print the memory that a run would take, without loading the model.",
+        "training:plan",
+        (*_TRAINING, "ranks", "json"),
+        uses=_any,
+    ),
+    "verify": Command(
+        "Replay a run's steps, and confirm the digest of each.",
+        "runs:verify",
+        ("model", "checkpoint"),
+        folders=("run",),
+        uses=_changes_no_bit,
+    ),
+    "diff": Command(
+        "Name the first step, and the tensors, at which two runs part.",
+        "runs:diff",
+        ("json",),
+        folders=("first_run", "second_run"),
+    ),
+    "report": Command(
+        "Write a run's curves and samples as one self-contained HTML page.",
+        "runs:report",
+        ("output",),
+        folders=("run",),
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    """A command as the user typed it: its own arguments, and options of `GRPOConfig`."""
+
+    name: str
+    arguments: dict[str, Any]
+    options: dict[str, Any]
+
+    @property
+    def command(self) -> Command:
+        return COMMANDS[self.name]
+
+    def require(self, name: str) -> Any:
+        if not self.arguments.get(name):
+            raise InputError(f"{self.name} needs --{name}")
+        return self.arguments[name]
+
+    def run(self) -> None:
+        pkgutil.resolve_name(f"{__package__}.{self.command.function}")(self)

@@ -1,0 +1,115 @@
+"""`generate`, `score` and `eval`."""
+
+import os
+from pathlib import Path
+
+from zerodrift import evaluation
+from zerodrift.cli.commands import Request
+from zerodrift.config import GRPOConfig
+from zerodrift.data import Rows, read_rows
+from zerodrift.errors import InputError
+from zerodrift.model import Model
+from zerodrift.options import Settings, resolve
+from zerodrift.task import Task, encode_prompts, read_dataset
+from zerodrift.terminal import json_line, notice
+from zerodrift.training.state import TrainerState
+
+_ROWS_PER_SCORE = 64
+
+
+def settings_of(request: Request) -> Settings:
+    settings = resolve(vars(GRPOConfig(**request.options)))
+    for text in settings.notices:
+        notice(text)
+    return settings
+
+
+def generate(request: Request) -> None:
+    if ("prompt" in request.arguments) == ("dataset" in request.arguments):
+        raise InputError("generate needs either --prompt or --dataset")
+    settings = settings_of(request)
+    model = Model.find(request.require("model"), settings)
+    source = request.arguments.get("dataset") or [{"prompt": request.require("prompt")}]
+    prompts = _given_prompt_ids(_raw_rows(source, settings))
+    if prompts is None:
+        dataset = read_dataset(source, settings, settings["dataset_split"])
+        prompts = encode_prompts(dataset, model, settings)
+        model = model.for_prompts(dataset, settings)
+
+    for rollout in evaluation.sample_in_batches(model.load_policy(), prompts, model.options):
+        for group in rollout["groups"]:
+            for completion in group["completions"]:
+                ids = completion["ids"]
+                record = {
+                    "prompt_ids": group["prompt_ids"],
+                    "completion_ids": ids,
+                    "completion": model.tokenizer.decode([ids])[0] if model.tokenizer else None,
+                    "logprobs": completion["logprobs"],
+                    "finish_reason": "stop" if completion["finished"] else "length",
+                }
+                print(json_line(record), flush=True)
+
+
+def score(request: Request) -> None:
+    settings = settings_of(request)
+    source = request.require("dataset")
+    model = Model.find(request.require("model"), settings)
+    rows = _raw_rows(source, settings)
+    prompts = _given_prompt_ids(rows)
+    if rows is None or prompts is None:
+        rows = read_dataset(source, settings, settings["dataset_split"])
+        prompts = encode_prompts(rows, model, settings)
+    pairs = [(ids, _completion_ids(rows, index, model)) for index, ids in enumerate(prompts)]
+    policy = model.load_policy()
+    for first in range(0, len(pairs), _ROWS_PER_SCORE):
+        for logprobs in policy.score(pairs[first : first + _ROWS_PER_SCORE], model.options):
+            print(json_line({"logprobs": logprobs}), flush=True)
+
+
+def evaluate(request: Request) -> None:
+    settings = settings_of(request)
+    # Greedy samples of one prompt are all the same.
+    group_size = 1 if settings["temperature"] == 0 else settings["num_generations"]
+    settings.values.setdefault("num_generations", group_size)
+    dataset = read_dataset(request.require("dataset"), settings, settings["dataset_split"])
+    model = Model.find(request.require("model"), settings).for_prompts(dataset, settings)
+    task = Task(dataset, request.require("reward_funcs"), model, settings)
+    print(json_line(evaluation.evaluate(model.load_policy(), task, model.options, TrainerState())))
+
+
+def _raw_rows(source: object, settings: Settings) -> Rows | None:
+    """A local dataset as it is written, since rows of ids need have no `prompt`."""
+    if not isinstance(source, str) or not os.path.lexists(Path(source).expanduser()):
+        return None
+    split, config_name = settings["dataset_split"], settings["dataset_config"]
+    return read_rows(source, split=split, config_name=config_name)
+
+
+def _given_prompt_ids(rows: Rows | None) -> list[list[int]] | None:
+    if rows is None or "prompt_ids" not in rows.rows[0]:
+        return None
+    return [_ids(rows, index, "prompt_ids") for index in range(len(rows))]
+
+
+def _completion_ids(rows: Rows, index: int, model: Model) -> list[int]:
+    row = rows.rows[index]
+    if row.get("completion_ids") is not None:
+        return _ids(rows, index, "completion_ids")
+    text = row.get("completion")
+    if isinstance(text, list) and len(text) == 1 and isinstance(text[0], dict):
+        text = text[0].get("content")
+    if not isinstance(text, str):
+        raise InputError(
+            f"{rows.locate(index)}: a row to score needs completion_ids, or a completion that is "
+            f"text; found the keys {', '.join(row)}"
+        )
+    return model.require_tokenizer().encode_completion(text)
+
+
+def _ids(rows: Rows, index: int, column: str) -> list[int]:
+    ids = rows.rows[index].get(column)
+    if not isinstance(ids, list) or not all(type(id_) is int and 0 <= id_ < 2**31 for id_ in ids):
+        raise InputError(f"{rows.locate(index)}: {column} must be a list of token ids")
+    if not ids and column == "prompt_ids":
+        raise InputError(f"{rows.locate(index)}: prompt_ids is empty")
+    return ids

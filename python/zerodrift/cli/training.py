@@ -1,0 +1,71 @@
+"""`train` and `plan`."""
+
+from typing import Any
+
+from zerodrift import _engine
+from zerodrift.cli.commands import Request
+from zerodrift.cli.inference import settings_of
+from zerodrift.config import GRPOConfig
+from zerodrift.errors import InputError
+from zerodrift.model import Model
+from zerodrift.options import Settings
+from zerodrift.task import encode_prompts, read_dataset, usable_rows
+from zerodrift.terminal import json_line
+from zerodrift.trainer import GRPOTrainer
+
+
+def train(request: Request) -> None:
+    args = GRPOConfig(**request.options)
+    eval_dataset = request.arguments.get("eval_dataset")
+    if eval_dataset is None and args.eval_split is not None:
+        eval_dataset = request.require("dataset")
+    trainer = GRPOTrainer(
+        request.require("model"),
+        request.require("reward_funcs"),
+        args,
+        request.require("dataset"),
+        eval_dataset,
+    )
+    metrics = trainer.train().metrics
+    if eval_dataset is not None and args.eval_strategy == "no" and not metrics["stopped"]:
+        metrics |= trainer.evaluate()
+    print(json_line(metrics))
+
+
+def plan(request: Request) -> None:
+    if request.arguments.get("ranks", 1) != 1:
+        raise InputError("ranks must be 1: this engine runs as one process")
+    settings = settings_of(request)
+    model = Model.find(request.require("model"), settings, weights=False)
+    result = _engine.plan(
+        str(model.folder), model.options, _longest_prompt(request, model, settings)
+    )
+    print(json_line(result) if request.arguments.get("json") else _describe(result))
+
+
+def _longest_prompt(request: Request, model: Model, settings: Settings) -> int:
+    limit: int | None = settings["max_prompt_length"]
+    if (source := request.arguments.get("dataset")) is None:
+        if limit is None:
+            raise InputError(
+                "plan needs the prompts' length: give --max_prompt_length or --dataset"
+            )
+        return limit
+    dataset = read_dataset(source, settings, settings["dataset_split"])
+    prompts = encode_prompts(dataset, model, settings)
+    return max(len(prompts[row]) for row in usable_rows(prompts, limit))
+
+
+def _describe(plan: dict[str, Any]) -> str:
+    sizes = {**plan["parts"], "peak": plan["peak_bytes"], "limit": plan["limit_bytes"]}
+    sections = (
+        {"parameters": f"{plan['parameters']:,}", "expert_slices": f"{plan['expert_slices']:,}"},
+        {name: f"{size / 2**20:,.1f} MiB" for name, size in sizes.items()},
+        {
+            name: json_line(value)
+            for name, value in {**plan["choices"], "fits": plan["fits"]}.items()
+        },
+    )
+    return "\n\n".join(
+        "\n".join(f"{name:<26}{text:>18}" for name, text in section.items()) for section in sections
+    )

@@ -1,0 +1,77 @@
+"""A model's files and tokenizer, and the engine options that follow from them."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from zerodrift import _engine
+from zerodrift.data import Dataset
+from zerodrift.errors import InputError
+from zerodrift.hub import resolve_model
+from zerodrift.options import Settings
+from zerodrift.text import Tokenizer
+
+
+@dataclass(frozen=True)
+class Model:
+    folder: Path
+    tokenizer: Tokenizer | None
+    options: dict[str, Any]
+
+    @classmethod
+    def find(
+        cls,
+        name: str | os.PathLike[str],
+        settings: Settings,
+        *,
+        tokenizer_folder: Path | None = None,
+        weights: bool = True,
+    ) -> Model:
+        """Downloads the model if it is a hub id. No weights are read yet."""
+        if not isinstance(name, str | os.PathLike):
+            raise InputError(
+                f"model must be a hub id or a folder, not a {type(name).__name__} object. "
+                "Save the model with save_pretrained(folder), and pass the folder."
+            )
+        revision = (settings["model_init_kwargs"] or {}).get("revision")
+        folder = resolve_model(name, revision=revision, weights=weights)
+        tokenizer = Tokenizer.load(tokenizer_folder or folder)
+        options = settings.engine_options()
+        if tokenizer is not None:
+            if options.get("valid_vocab_size") is None:
+                options["valid_vocab_size"] = tokenizer.size
+            options.setdefault("eos_token_ids", list(tokenizer.eos_token_ids))
+        return cls(folder, tokenizer, options)
+
+    def require_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise InputError(f"{self.folder} has no tokenizer.json, so it cannot take text")
+        return self.tokenizer
+
+    def for_prompts(self, dataset: Dataset, settings: Settings) -> Model:
+        """A reply in a conversation also ends where the chat template would end it.
+
+        A base model's template may close a turn with a token that its files do not call an EOS.
+        """
+        if "eos_token_ids" in settings.values or isinstance(dataset.rows[0]["prompt"], str):
+            return self
+        closing = _end_of_turn(self.require_tokenizer(), settings["chat_template_kwargs"] or {})
+        ids = list(dict.fromkeys([*self.options["eos_token_ids"], *closing]))
+        return replace(self, options={**self.options, "eos_token_ids": ids})
+
+    def load_policy(self) -> _engine.Policy:
+        return _engine.Policy(str(self.folder), self.options)
+
+
+def _end_of_turn(tokenizer: Tokenizer, variables: dict[str, Any]) -> list[int]:
+    """The special token that the template writes after a reply, if it writes one."""
+    turns = [{"role": "user", "content": "QUESTION"}, {"role": "assistant", "content": "REPLY"}]
+    try:
+        text = tokenizer.render(turns, {**variables, "add_generation_prompt": False})
+    except InputError:  # If the dataset's own prompts fail too, they say so.
+        return []
+    first = tokenizer.encode_completion(text.partition("REPLY")[2].lstrip())[:1]
+    return first if tokenizer.decode([first]) == [""] else []

@@ -1,0 +1,190 @@
+"""TRL's options that are not ours: other spellings, engine tuning, and what is not supported."""
+
+from typing import Any
+
+from zerodrift.errors import InputError
+from zerodrift.options.option import Option
+
+# fmt: off
+_SPELLINGS = (
+    Option("per_device_train_batch_size", "int", 8, role="spelling", minimum=1,
+           help="`prompts_per_step` is this x `gradient_accumulation_steps` / `num_generations`."),
+    Option("gradient_accumulation_steps", "int", 1, role="spelling", minimum=1,
+           help="See `per_device_train_batch_size`. Memory is planned apart from both."),
+    Option("steps_per_generation", "int", None, role="spelling", minimum=1,
+           help="`rollout_slices` is this / `gradient_accumulation_steps`."),
+    Option("generation_batch_size", "int", None, role="spelling", minimum=1,
+           help="`rollout_slices` is this / the completions of one update."),
+    Option("num_iterations", "int", 1, role="spelling", minimum=1,
+           help="`rollout_interval` is this x `rollout_slices`."),
+    Option("bf16", "bool", None, role="spelling",
+           help="True sets `dtype` to `bfloat16`."),
+    Option("use_cpu", "bool", False, role="spelling",
+           help="True keeps `device` on the CPU."),
+    Option("warmup_ratio", "float", None, role="spelling", minimum=0,
+           help="`warmup_steps`, as a fraction."),
+    Option("activation_checkpointing", "bool", None, role="spelling",
+           help="`gradient_checkpointing`."),
+    Option("data_seed", "int", None, role="spelling",
+           help="`seed`, which also orders the data."),
+    Option("evaluation_strategy", "str", None, role="spelling", choices=("steps", "epoch", "no"),
+           help="`eval_strategy`."),
+)
+# fmt: on
+
+TUNING_FAMILIES = ("vllm_", "dataloader_", "ddp_", "torch_compile_", "fsdp_")
+
+_TUNING = """
+    use_vllm use_liger_kernel use_liger_loss liger_kernel_config attn_implementation torch_compile
+    tf32 use_cache cache_implementation pad_to_multiple_of torch_empty_cache_steps
+    use_transformers_paged use_transformers_continuous_batching
+    transformers_continuous_batching_config gradient_checkpointing_kwargs
+    activation_checkpointing_kwargs fsdp deepspeed ds3_gather_for_generation accelerator_config
+    parallelism_config local_rank average_tokens_across_devices full_determinism disable_dropout
+    cast_lm_head_to_fp32 trust_remote_code auto_find_batch_size per_device_eval_batch_size
+    eval_accumulation_steps eval_do_concat_batches eval_use_gather_object batch_eval_metrics
+    prediction_loss_only bf16_full_eval fp16_full_eval label_names length_column_name do_train
+    do_eval do_predict log_level log_level_replica log_on_each_node log_multimodal
+    logging_nan_inf_filter include_num_input_tokens_seen skip_memory_metrics save_on_each_node
+    save_safetensors enable_jit_checkpoint hub_always_push
+"""
+
+# The way forward, and the options it serves, each at the value that asks for nothing.
+_UNSUPPORTED: dict[str, dict[str, Any]] = {
+    "Use dtype bfloat16.": {"fp16": False},
+    "The optimizer is AdamW.": {"optim_args": None, "optim_target_modules": None},
+    "Choose among the schedules of lr_scheduler_type.": {"lr_scheduler_kwargs": None},
+    "Shape the distribution with temperature, top_k, top_p and min_p.": {
+        "repetition_penalty": 1.0,
+        "generation_kwargs": None,
+        "vllm_structured_outputs_regex": None,
+        "vllm_guided_decoding_regex": None,
+    },
+    "Clip with epsilon and epsilon_high.": {"delta": None, "off_policy_mask_threshold": None},
+    "It belongs to a loss_type that is not supported.": {
+        "sapo_temperature_neg": 1.05,
+        "sapo_temperature_pos": 1.0,
+        "vespo_k_pos": 2.0,
+        "vespo_k_neg": 3.0,
+        "vespo_lambda_pos": 3.0,
+        "vespo_lambda_neg": 2.0,
+    },
+    "Rewards are weighted by reward_weights, summed, then normalised.": {
+        "multi_objective_aggregation": "sum_then_normalize"
+    },
+    "The KL reference is always the model that the run started from.": {
+        "sync_ref_model": False,
+        "ref_model_mixup_alpha": 0.6,
+        "ref_model_sync_steps": 512,
+    },
+    "Use a fixed entropy_coef.": {
+        "top_entropy_quantile": 1.0,
+        "use_adaptive_entropy": False,
+        "entropy_coef_min": 0.0,
+        "entropy_coef_max": 1.0,
+        "entropy_coef_delta": 0.005,
+        "entropy_target": 0.2,
+    },
+    "It belongs to supervised training.": {
+        "label_smoothing_factor": 0.0,
+        "neftune_noise_alpha": None,
+        "include_for_metrics": None,
+    },
+    "Training is single-turn, with no tools.": {"max_tool_calling_iterations": None},
+    "Quantised models are not trained.": {"load_in_4bit": False, "load_in_8bit": False},
+    "Reward functions get every column; drop the others from the dataset.": {
+        "remove_unused_columns": False
+    },
+    "Use shuffle_dataset.": {"train_sampling_strategy": "random", "group_by_length": False},
+    "A checkpoint always holds all that an exact resume needs.": {
+        "save_only_model": False,
+        "ignore_data_skip": False,
+    },
+    "A callback can keep its own state from on_save.": {
+        "restore_callback_states_from_checkpoint": False
+    },
+    "Pick a checkpoint from eval.jsonl; each one loads as a model.": {
+        "load_best_model_at_end": False,
+        "metric_for_best_model": None,
+        "greater_is_better": None,
+    },
+    "Set control.should_evaluate from a callback.": {"eval_delay": 0},
+    "Only the final model is uploaded, to the main branch.": {
+        "hub_strategy": "end",
+        "hub_revision": None,
+    },
+    "Every completion is in rollouts.jsonl.": {
+        "log_unique_prompts": False,
+        "log_completions_hub_repo": None,
+    },
+    "Every update is checked for values that are not finite.": {"debug": None},
+    "Use report_to with tensorboard or wandb.": {
+        "project": "huggingface",
+        "trackio_space_id": None,
+        "trackio_bucket_id": None,
+        "trackio_static_space_id": None,
+    },
+}
+
+# Values of supported options that deserve more than a list of the valid ones.
+REFUSED_VALUES = {
+    ("loss_type", "bnpo"): "It depends on the micro-batch by definition. "
+    "Use dapo, which is bnpo with the whole update in one micro-batch.",
+    ("save_strategy", "best"): "Use steps or epoch, and pick a checkpoint from eval.jsonl.",
+}
+
+# What TRL also accepts for an option of ours, and what it means here.
+SYNONYMS: dict[str, list[tuple[Any, Any]]] = {
+    "scale_rewards": [(True, "group"), (False, "none"), ("true", "group"), ("false", "none")],
+    "top_k": [(None, 0), (-1, 0)],
+    "reward_weights": [(None, [])],
+    "router_aux_loss_coef": [(None, 0.0)],
+    "output_dir": [(None, "trainer_output")],
+    "report_to": [(None, [])],
+}
+
+
+def _tuning(name: str) -> Option:
+    return Option(name, "any", None, "", role="tuning")
+
+
+OPTIONS = (
+    *_SPELLINGS,
+    Option("optim", "str", "adamw_torch", "", role="tuning"),
+    *map(_tuning, _TUNING.split()),
+    *(
+        Option(name, "any", neutral, way_forward, role="unsupported")
+        for way_forward, options in _UNSUPPORTED.items()
+        for name, neutral in options.items()
+    ),
+)
+
+
+def match_family(name: str) -> Option | None:
+    return _tuning(name) if name.startswith(TUNING_FAMILIES) else None
+
+
+def accept(option: Option, value: Any) -> Any:
+    """`option.check`, widened to TRL's other values and narrowed to those that we honour."""
+    name = option.name
+    if isinstance(value, str) and (way_forward := REFUSED_VALUES.get((name, value))):
+        raise InputError(f"{name}={value!r} is not supported. {way_forward}")
+    word = value.lower() if isinstance(value, str) else value
+    for theirs, ours in SYNONYMS.get(name, []):
+        if type(word) is type(theirs) and word == theirs:
+            value = ours
+    value = option.check(value)
+    if name == "optim" and not _is_plain_adamw(value):
+        raise InputError(f"optim={value!r} is not supported. The optimizer is adamw_torch.")
+    if option.role == "unsupported" and not _is_neutral(value, option.default):
+        raise InputError(f"{name}={value!r} is not supported. {option.help}")
+    return value
+
+
+def _is_plain_adamw(optim: str) -> bool:
+    return optim.startswith("adamw_torch") and not optim.endswith("bit")
+
+
+def _is_neutral(value: Any, neutral: Any) -> bool:
+    empty = isinstance(value, str | list | dict) and not value
+    return value is None or bool(value == neutral) or (neutral is None and empty)

@@ -1,0 +1,215 @@
+"""One call of `train`: what Python does each time that the engine's loop calls back.
+
+The `_on_*` methods run on the engine's threads. Only the user's own code is relayed to the main
+thread, so a reward in progress there holds up no step unless a callback or an evaluation is due.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import signal
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from zerodrift import _engine
+from zerodrift.config import GRPOConfig
+from zerodrift.errors import RunError
+from zerodrift.task import Task
+from zerodrift.terminal import notice
+from zerodrift.training.cadence import Cadence
+from zerodrift.training.callbacks import Callbacks
+from zerodrift.training.history import Entry, Evaluations
+from zerodrift.training.journal import Journal
+from zerodrift.training.relay import Relay, handling_stop_signals
+from zerodrift.training.state import TrainerControl, TrainerState, TrainOutput
+
+
+@dataclasses.dataclass
+class Run:
+    """What outlives a session."""
+
+    engine: _engine.Trainer
+    args: GRPOConfig
+    task: Task
+    eval_tasks: Mapping[str, Task]
+    cadence: Cadence
+    state: TrainerState
+    callbacks: Callbacks
+    evaluations: Evaluations
+
+
+class Session:
+    def __init__(self, run: Run, evaluate: Callable[[], object], resume: bool | str) -> None:
+        self.journal: Journal | None = None
+        self._run = run
+        self._evaluate = evaluate
+        self._resume = resume
+        self._relay = Relay()
+        self._signal: signal.Signals | None = None
+        self._checkpoint: str | None = None
+        self._first_step = 0
+
+    def train(self) -> TrainOutput:
+        started = time.monotonic()
+        self._run.callbacks.control = TrainerControl()
+        try:
+            with handling_stop_signals(self._on_signal):
+                outcome = self._relay.run(self._drive_engine, abort=self._stop)
+            output = self._conclude(outcome, time.monotonic() - started)
+        except BaseException:
+            self._say_how_to_resume()
+            raise
+        finally:
+            for task in (self._run.task, *self._run.eval_tasks.values()):
+                task.reopen()
+            if self.journal is not None:
+                self.journal.close()
+        if outcome["stopped"]:
+            self._say_how_to_resume()
+        # The script must not go on as if its training were done.
+        if self._signal == signal.SIGINT:
+            raise KeyboardInterrupt
+        if self._signal is not None:
+            raise SystemExit(128 + self._signal)
+        return output
+
+    def _drive_engine(self) -> _engine.Outcome:
+        return self._run.engine.train(
+            self._on_rollout, self._on_step, notice, self._on_start, self._on_save, self._resume
+        )
+
+    def _on_start(self, step: int) -> None:
+        run = self._run
+        self._first_step = step
+        self._advance_state(step)
+        run.evaluations.attach(Path(run.args.output_dir), step, resumed=bool(self._resume))
+        # Weights & Biases installs signal handlers, which only the main thread may.
+        self.journal = self._relay.call(
+            lambda: Journal(run.args, run.cadence, run.state.log_history, step)
+        )
+        self.journal.recall(run.evaluations)
+        self._fire("on_train_begin")
+        # A stop may have cut short the evaluation of the step that it saved.
+        if run.cadence.evaluates_at(step) and step not in run.evaluations.by_step:
+            self._on_main_thread(self._evaluate)
+        self._begin_step(opens_epoch=True)
+
+    def _on_rollout(self, rollout: _engine.Rollout, step: int) -> _engine.Scores:
+        # The live step depends on timing when batches are scored ahead, and a reward must not.
+        epoch = step / self._run.cadence.epoch_steps
+        state = dataclasses.replace(self._run.state, global_step=step, epoch=epoch)
+        scores = self._relay.call(lambda: self._run.task.score(rollout, state))
+        assert self.journal is not None
+        self.journal.keep_batch(step, scores)
+        return scores
+
+    def _on_step(self, metrics: Entry) -> None:
+        step, cadence, callbacks = metrics["step"], self._run.cadence, self._run.callbacks
+        assert self.journal is not None
+        self._advance_state(step)
+        self.journal.add_step(metrics)
+        callbacks.control.should_log |= cadence.logs_at(step)
+        callbacks.control.should_evaluate |= cadence.evaluates_at(step)
+        self._fire("on_step_end")
+        self._log_and_evaluate()
+        closes_epoch = step % cadence.epoch_steps == 0
+        if closes_epoch or step == cadence.total_steps:
+            self._fire("on_epoch_end")
+            self._log_and_evaluate()
+        self._begin_step(opens_epoch=closes_epoch)
+
+    def _on_save(self, folder: str) -> None:
+        self._checkpoint = folder
+        self._fire("on_save")
+        self._obey_control()
+
+    def _on_signal(self, number: signal.Signals) -> None:
+        repeated = self._signal is not None
+        self._signal = self._signal or number
+        self._stop()
+        if not repeated:
+            self._relay.post(lambda: notice(f"{number.name}: stopping after a checkpoint"))
+        elif number == signal.SIGINT and self._relay.serving:
+            raise KeyboardInterrupt  # It breaks into a callback that does not return.
+
+    def _stop(self) -> None:
+        self._run.engine.request_stop()
+        for task in (self._run.task, *self._run.eval_tasks.values()):
+            task.cancel()
+
+    def _advance_state(self, step: int) -> None:
+        self._run.state.global_step = step
+        self._run.state.epoch = step / self._run.cadence.epoch_steps
+
+    def _begin_step(self, *, opens_epoch: bool) -> None:
+        state = self._run.state
+        last_step = min(state.max_steps, self._run.args.stop_after_steps or state.max_steps)
+        if state.global_step < last_step and not self._stopping():
+            if opens_epoch:
+                self._fire("on_epoch_begin")
+            self._fire("on_step_begin")
+        self._obey_control()
+
+    def _log_and_evaluate(self) -> None:
+        callbacks = self._run.callbacks
+        if callbacks.control.should_log:
+            self._log()
+        if callbacks.control.should_evaluate:
+            self._on_main_thread(self._evaluate)
+        callbacks.control.should_log = callbacks.control.should_evaluate = False
+
+    def _log(self) -> None:
+        assert self.journal is not None
+        if entry := self.journal.log_steps():
+            self._fire("on_log", logs=entry)
+
+    def _obey_control(self) -> None:
+        control = self._run.callbacks.control
+        if control.should_save:
+            control.should_save = False
+            self._run.engine.request_save()
+        if self._stopping():
+            self._run.engine.request_stop()
+
+    def _stopping(self) -> bool:
+        return self._signal is not None or self._run.callbacks.control.should_training_stop
+
+    def _fire(self, event: str, **details: Any) -> None:
+        if self._run.callbacks.listen_to(event):
+            self._on_main_thread(lambda: self._run.callbacks.fire(event, **details))
+
+    def _on_main_thread(self, job: Callable[[], object]) -> None:
+        try:
+            self._relay.call(job)
+        except RunError:
+            if self._signal is None:  # Else it is an evaluation that the signal cancelled.
+                raise
+
+    def _conclude(self, outcome: _engine.Outcome, seconds: float) -> TrainOutput:
+        state = self._run.state
+        assert self.journal is not None
+        if self._run.args.logging_strategy != "no":
+            self._log()
+        loss = self.journal.mean_loss()
+        metrics = {
+            "step": outcome["step"],
+            "epoch": state.epoch,
+            "train_loss": loss,
+            "train_runtime": seconds,
+            "train_steps_per_second": (outcome["step"] - self._first_step) / seconds,
+            "weights_digest": outcome["weights_digest"],
+            "stopped": outcome["stopped"],
+        }
+        state.log_history.append(dict(metrics))
+        self._fire("on_log", logs=state.log_history[-1])
+        self._fire("on_train_end")
+        return TrainOutput(outcome["step"], loss, metrics)
+
+    def _say_how_to_resume(self) -> None:
+        if self._checkpoint is not None:
+            notice(
+                f"the run is saved in {self._checkpoint}. To go on, add --resume_from_checkpoint "
+                "to the same command, or call train(resume_from_checkpoint=True)."
+            )

@@ -1,0 +1,156 @@
+"""Writes docs/options.md and python/zerodrift/config.pyi from the table of options.
+
+Run it after changing include/zerodrift/options.def (and rebuilding) or python/zerodrift/options/.
+"""
+
+import json
+import textwrap
+from collections.abc import Iterable
+from pathlib import Path
+
+from zerodrift.options import Option, all_options, trl
+
+ROOT = Path(__file__).resolve().parents[1]
+
+PAGE = """\
+<!-- Written by tools/generate_options.py. Do not edit. -->
+
+# Options
+
+Each option is a field of `GRPOConfig`, a key in the YAML file that `--config` names, and a flag
+in `--snake_case` or `--kebab-case`. A boolean flag takes an optional `true` or `false`, a list
+takes several values, a mapping is written as JSON, and `none` unsets a number.
+
+## Options that define the result
+
+With the model, the data and the rewards, these fix every token and every weight. A resume refuses
+a change in them, except for a higher `max_steps`.
+
+{result}
+
+## Options that never change a bit
+
+{layout}
+
+## Logging, evaluation and upload
+
+These change no bit either.
+
+{reporting}
+
+## TRL's spellings
+
+Each sets one of the options above, and is refused if that one is given a different value. Where
+neither `prompts_per_step` nor a batch size is given, an update has TRL's 8 completions if
+`num_generations` divides 8, and otherwise one prompt group.
+
+{spelling}
+
+## TRL's options that have no effect
+
+They tune an engine that is not there, so they are accepted, and one notice lists them. `optim`
+must be a full-precision `adamw_torch*`.
+
+{tuning}
+
+## TRL's options that are not supported
+
+Each is accepted when it is unset or has the value shown, and refused otherwise.
+
+{unsupported}
+"""
+
+STUB = """\
+# Written by tools/generate_options.py. Do not edit.
+
+import os
+from typing import Any
+
+class GRPOConfig:
+{fields}
+    def __init__(
+        self,
+        output_dir: str | os.PathLike[str] | None = ...,
+        *,
+{parameters}
+        **other_trl_options: Any,
+    ) -> None: ...
+    def to_dict(self) -> dict[str, Any]: ...
+"""
+
+PYTHON_TYPES = {"bytes": "int | str", "dict": "dict[str, Any]", "bool|str": "bool | str"}
+
+
+def with_role(*roles: str) -> list[Option]:
+    return [option for option in all_options().values() if option.role in roles]
+
+
+def table(headings: list[str], rows: Iterable[list[str]]) -> str:
+    lines = [headings, ["---"] * len(headings), *rows]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def shown(value: object) -> str:
+    if isinstance(value, float):
+        return f"`{value:g}`"
+    if value is None or value == []:
+        return "unset"
+    return f"`{value if isinstance(value, str) else json.dumps(value)}`"
+
+
+def described(option: Option) -> list[str]:
+    kind = ", ".join(f"`{choice}`" for choice in option.choices) or option.type.replace("|", " or ")
+    kind = f"list of {kind}" if option.list else kind
+    return [f"`{option.name}`", kind, shown(option.default), option.help]
+
+
+def page() -> str:
+    tables = {
+        role: table(["Option", "Values", "Default", "Meaning"], map(described, with_role(role)))
+        for role in ("result", "layout", "reporting", "spelling")
+    }
+    tuning = [option.name for option in with_role("tuning")]
+    tuning += (f"{family}*" for family in trl.TUNING_FAMILIES)
+    by_advice: dict[str, list[str]] = {}
+    for option in with_role("unsupported"):
+        neutral = "" if option.default is None else f" ({shown(option.default)})"
+        by_advice.setdefault(option.help, []).append(f"`{option.name}`{neutral}")
+    return PAGE.format(
+        **tables,
+        tuning=textwrap.fill(", ".join(f"`{name}`" for name in sorted(tuning)), 100),
+        unsupported=table(
+            ["Options", "Instead"], ([", ".join(names), way] for way, names in by_advice.items())
+        ),
+    )
+
+
+def annotation(option: Option) -> str:
+    kind = PYTHON_TYPES.get(option.type, option.type)
+    kind = f"list[{kind}]" if option.list else kind
+    return f"{kind} | None" if option.nullable else kind
+
+
+def parameter(option: Option) -> str:
+    """The constructor also takes TRL's other values, and one item in place of a list."""
+    kinds = annotation(option).split(" | ") + [option.type] * option.list
+    for theirs, _ in trl.SYNONYMS.get(option.name, []):
+        kinds.append("None" if theirs is None else type(theirs).__name__)
+    ordered = sorted(dict.fromkeys(kinds), key=lambda kind: kind == "None")
+    return f"        {option.name}: {' | '.join(ordered)} = ...,"
+
+
+def stub() -> str:
+    options = with_role("result", "layout", "reporting", "spelling")
+    return STUB.format(
+        fields="\n".join(f"    {option.name}: {annotation(option)}" for option in options),
+        parameters="\n".join(parameter(o) for o in options if o.name != "output_dir"),
+    )
+
+
+def files() -> dict[Path, str]:
+    return {ROOT / "docs/options.md": page(), ROOT / "python/zerodrift/config.pyi": stub()}
+
+
+if __name__ == "__main__":
+    for path, text in files().items():
+        path.write_text(text)
