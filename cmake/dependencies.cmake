@@ -1,0 +1,5 @@
+find_package(Threads REQUIRED)
+find_package(hwy 1.0.3 CONFIG REQUIRED)
+find_package(fmt 8 CONFIG REQUIRED)
+find_package(nlohmann_json 3.10 CONFIG REQUIRED)
+set(zerodrift_dependencies Threads::Threads hwy::hwy fmt::fmt nlohmann_json::nlohmann_json)

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cfenv>
+
+namespace zerodrift {
+
+// Sets round-to-nearest with denormals on for a scope, and then restores the thread's own mode.
+// Another library in the process may have switched on flush-to-zero.
+class StandardFloatMode {
+ public:
+  StandardFloatMode() {
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~StandardFloatMode() { std::fesetenv(&saved_); }
+  StandardFloatMode(const StandardFloatMode&) = delete;
+  StandardFloatMode& operator=(const StandardFloatMode&) = delete;
+
+ private:
+  std::fenv_t saved_{};
+};
+
+}  // namespace zerodrift

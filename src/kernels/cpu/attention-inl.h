@@ -1,0 +1,203 @@
+// Attention over paged keys. The query heads that share a KV head are stacked as the rows of small
+// matmuls against each page.
+
+// Query rows whose scores are held at once, each as long as its sequence.
+constexpr int64_t kScoreRows = 48;
+
+// Stacked row i of a tile is head i % group of its KV head, at the tile's row i / group.
+struct Stack {
+  const Attention& attention;
+  const QueryTile& tile;
+  int64_t kv_head;
+  int64_t group = attention.cache.shape.group();
+  int64_t width = attention.cache.shape.head_dim;
+
+  HWY_INLINE int64_t size() const { return tile.rows.size() * group; }
+  HWY_INLINE Range visible(int64_t i) const { return attention.visible(tile.position + i / group); }
+  HWY_INLINE Range visible(Range rows) const {
+    return {visible(rows.begin).begin, visible(rows.end - 1).end};
+  }
+  // Row i's `per_head` numbers in a tensor with a row per token.
+  HWY_INLINE float* in(const Tensor& tensor, int64_t i, int64_t per_head) const {
+    return tensor.row(tile.rows.begin + i / group) + (kv_head * group + i % group) * per_head;
+  }
+  HWY_INLINE float* in(const Tensor& tensor, int64_t i) const { return in(tensor, i, width); }
+  HWY_INLINE View<const float> keys(int64_t page) const {
+    return {attention.cache.keys(tile.pages[page], kv_head), kPageSize};
+  }
+  HWY_INLINE View<const float> values(int64_t page) const {
+    return {attention.cache.values(tile.pages[page], kv_head), width};
+  }
+
+  // Copies rows out of a tensor like q, padded with zeros to whole vectors.
+  HWY_INLINE void gather(const Tensor& tensor, Range rows, View<float> to) const {
+    for (int64_t i = 0; i < rows.size(); ++i) {
+      const float* from = in(tensor, rows.begin + i);
+      for_vectors({0, width}, [&](int64_t c, int64_t n) { store(load(from + c, n), to.row(i) + c); });
+    }
+  }
+};
+
+// The part of `positions` that lies in a page, counted from the page's start.
+HWY_INLINE Range on_page(Range positions, int64_t page) {
+  return positions.shifted(-page * kPageSize).within({0, kPageSize});
+}
+
+HWY_INLINE Range pages_of(Range positions) {
+  return {positions.begin / kPageSize, ceil_div(positions.end, kPageSize)};
+}
+
+HWY_INLINE Range widened(Range range, int64_t step) {
+  return {range.begin / step * step, round_up(range.end, step)};
+}
+
+// out[r][j] = <left[r], column j of right> for the keys j of one page, in whole vectors.
+HWY_INLINE void dot_with_page(View<float> left, int64_t rows, int64_t width, View<const float> right,
+                              Range keys, View<float> out) {
+  const Range cols = widened(keys, kLanes);
+  multiply({.a = left.data,
+            .a_row = left.stride,
+            .b = right.at(0, cols.begin),
+            .depth = width,
+            .out = out.at(0, cols.begin)},
+           rows, cols.size());
+}
+
+// out[r] += the chain over k in terms(r) of a[r][k] * b[k]. Both ends of terms(r) rise with r.
+// Terms outside a row's range are never touched, so they may hold anything.
+template <class Terms>
+void add_masked_product(Tile<float> product, int64_t rows, int64_t cols, const Terms& terms) {
+  const auto over = [](Tile<float> tile, Range range) {
+    tile.a += range.begin * tile.a_step;
+    tile.b = tile.b.at(range.begin, 0);
+    tile.depth = range.size();
+    return tile;
+  };
+  product.first = product.out;
+  for (int64_t top = 0; top < rows; top += kTileRows) {
+    const int64_t height = std::min(kTileRows, rows - top);
+    const Range upper = terms(top);
+    const Range lower = terms(top + height - 1);
+    if (upper == lower) {
+      if (!upper.empty()) multiply(over(product.at(top, 0), upper), height, cols);
+      continue;
+    }
+    std::array<Range, kTileRows> ranges;
+    for (int64_t r = 0; r < height; ++r) ranges[r] = terms(top + r);
+    for (int64_t c = 0; c < cols; c += kTileCols) {
+      // Sweep k, carrying the chains over each stretch in which the same rows are active.
+      const int64_t width = std::min(kTileCols, cols - c);
+      std::array<float, kTileRows * kTileCols> chains{};
+      Tile<float> step = product.at(top, c);
+      const View<float> out = step.out;
+      step.first = {};
+      step.resume = step.out = {chains.data(), kTileCols};
+      Range active{0, 0};
+      for (int64_t k = upper.begin; k < lower.end;) {
+        while (active.end < height && ranges[active.end].begin <= k) ++active.end;
+        while (ranges[active.begin].end <= k) ++active.begin;
+        int64_t stop = ranges[active.begin].end;
+        if (active.end < height) stop = std::min(stop, ranges[active.end].begin);
+        if (!active.empty()) {
+          run_whole_tile(over(step.at(active.begin, 0), {k, stop}), active.size(),
+                         ceil_div(width, kLanes));
+        }
+        k = stop;
+      }
+      for (int64_t r = 0; r < height; ++r) {
+        for_vectors({0, width}, [&](int64_t i, int64_t n) {
+          store(load(out.row(r) + i, n) + load(step.out.row(r) + i), out.row(r) + i, n);
+        });
+      }
+    }
+  }
+}
+
+// Turns one row of raw scores into exp(score - maximum). `scores` holds positions from `base`.
+HWY_INLINE void softmax_row(float* scores, int64_t base, Range visible, float scale,
+                            float* statistics) {
+  const Range padded = widened(visible, kRowLanes);
+  std::fill(scores + (padded.begin - base), scores + (visible.begin - base), -math::kInfinity);
+  std::fill(scores + (visible.end - base), scores + (padded.end - base), -math::kInfinity);
+  // The scale is positive, so scaling keeps the order.
+  const float maximum = row_max(scores + (padded.begin - base), padded.size()) * scale + 0.0F;
+  statistics[0] = maximum;
+  statistics[1] = scalar::inverse(row_sum(padded, [&](int64_t j, int64_t) {
+    const Vec weight = exp(load(scores + (j - base)) * all(scale) - all(maximum));
+    store(weight, scores + (j - base));
+    return weight;
+  }));
+}
+
+void attend_rows(const Stack& stack, Range rows, Precision precision, Scratch& scratch) {
+  const Attention& attention = stack.attention;
+  const Range visible = stack.visible(rows);
+  const Range pages = pages_of(visible);
+  const int64_t base = pages.begin * kPageSize;
+  const int64_t padded = round_up(stack.width, kLanes);
+  const int64_t length = pages.size() * kPageSize + kRowLanes;  // no power of two, for the cache
+  const View<float> scores{scratch.floats(rows.size() * (length + 2 * padded)), length};
+  const View<float> q{scores.row(rows.size()), padded};
+  const View<float> y{q.row(rows.size()), padded};
+
+  stack.gather(attention.q, rows, q);
+  for (int64_t page = pages.begin; page < pages.end; ++page) {
+    dot_with_page(q, rows.size(), stack.width, stack.keys(page), on_page(visible, page),
+                  scores.at(0, page * kPageSize - base));
+  }
+  std::array<Range, kScoreRows> seen;
+  for (int64_t i = 0; i < rows.size(); ++i) {
+    seen[i] = stack.visible(rows.begin + i);
+    softmax_row(scores.row(i), base, seen[i], attention.scale,
+                stack.in(attention.softmax, rows.begin + i, 2));
+  }
+  std::fill_n(y.data, rows.size() * padded, 0.0F);
+  for (int64_t page = pages.begin; page < pages.end; ++page) {
+    add_masked_product({.a = scores.data + (page * kPageSize - base),
+                        .a_row = length,
+                        .b = stack.values(page),
+                        .out = y},
+                       rows.size(), padded, [&](int64_t i) { return on_page(seen[i], page); });
+  }
+  for (int64_t i = 0; i < rows.size(); ++i) {
+    scale_floats(stack.in(attention.softmax, rows.begin + i, 2)[1], y.row(i), stack.width,
+                 stack.in(attention.y, rows.begin + i), precision);
+  }
+}
+
+// In elements, for deciding whether threads pay.
+int64_t attention_work(const Attention& attention) {
+  int64_t pairs = 0;
+  for (const QueryTile& tile : attention.tiles) {
+    pairs += tile.rows.size() * (attention.visible(tile.position).size() + kRowLanes);
+  }
+  return pairs * attention.q.cols() / 4;
+}
+
+void CpuDevice::store_kv(const Tensor& k, const Tensor& v, std::span<const KvSlot> slots,
+                         const KvCache& cache) {
+  const int64_t width = cache.shape.head_dim;
+  const int64_t count = std::ssize(slots);
+  for_rows(cache.shape.kv_heads * count, 16 * width, [&](int64_t item) {
+    const int64_t head = item / count;
+    const KvSlot slot = slots[item % count];
+    const float* key = k.row(slot.row) + head * width;
+    float* column = cache.keys(slot.page, head) + slot.offset;
+    for (int64_t c = 0; c < width; ++c) column[c * kPageSize] = key[c];
+    copy_floats(v.row(slot.row) + head * width, width,
+                cache.values(slot.page, head) + slot.offset * width);
+  });
+}
+
+void CpuDevice::attend(const Attention& attention, Precision precision) {
+  ZD_CHECK(attention.scale > 0);
+  const int64_t tiles = std::ssize(attention.tiles);
+  // Neighbouring tasks share a KV head and, within a group, the prompt's pages.
+  for_tasks(tiles * attention.cache.shape.kv_heads, attention_work(attention),
+            [&](int64_t task, Scratch& scratch) {
+              const Stack stack{attention, attention.tiles[task % tiles], task / tiles};
+              for (int64_t i = 0; i * kScoreRows < stack.size(); ++i) {
+                attend_rows(stack, piece(i, kScoreRows, stack.size()), precision, scratch);
+              }
+            });
+}

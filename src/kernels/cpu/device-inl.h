@@ -1,0 +1,83 @@
+// The device, and how it spreads work over its threads.
+
+class CpuDevice : public HostDevice {
+ public:
+  explicit CpuDevice(int threads) : pool_(threads), scratch_(threads) {}
+
+#include "kernels/kernel_list.inc"
+
+  void copy(const Tensor& from, const Tensor& to) override {
+    ZD_CHECK(from.size() == to.size());
+    for_ranges(to.size(), 1, [&](Range part, Scratch&) {
+      std::copy_n(from.data() + part.begin, part.size(), to.data() + part.begin);
+    });
+  }
+
+  void clear(const Tensor& tensor) override {
+    for_ranges(tensor.size(), 1, [&](Range part, Scratch&) {
+      std::fill_n(tensor.data() + part.begin, part.size(), 0.0F);
+    });
+  }
+
+ private:
+  // About this many elements' worth of light work pays for handing it to another thread.
+  static constexpr int64_t kLeastTask = 16384;
+
+  // body(task, scratch), for tasks that are `work` elements' worth in all.
+  template <class Body>
+  void for_tasks(int64_t tasks, int64_t work, const Body& body) {
+    const int64_t batch = work < 2 * kLeastTask ? std::max<int64_t>(tasks, 1) : 1;
+    pool_.run(ceil_div(tasks, batch), [&](int64_t index, int thread) {
+      const Range part = piece(index, batch, tasks);
+      for (int64_t task = part.begin; task < part.end; ++task) body(task, scratch_[thread]);
+    });
+  }
+
+  // body(range, scratch) over pieces of `count` items of `cost` elements each.
+  template <class Body>
+  void for_ranges(int64_t count, int64_t cost, const Body& body) {
+    if (count == 0) return;
+    const int64_t tasks = std::clamp<int64_t>(count * cost / kLeastTask, 1, 4 * pool_.threads());
+    const int64_t step = round_up(ceil_div(count, tasks), cost == 1 ? kRowLanes : 1);
+    pool_.run(ceil_div(count, step),
+              [&](int64_t task, int thread) { body(piece(task, step, count), scratch_[thread]); });
+  }
+
+  template <class Body>
+  void for_rows(int64_t rows, int64_t cost, const Body& body) {
+    for_ranges(rows, cost, [&](Range part, Scratch&) HWY_FLATTEN {
+      for (int64_t r = part.begin; r < part.end; ++r) body(r);
+    });
+  }
+
+  // body(block, the task's next block or null, scratch)
+  template <class Body>
+  void for_blocks(std::span<const ProductSize> sizes, int64_t max_rows, int64_t row_step,
+                  const Body& body) {
+    const BlockPlan plan(sizes, {max_rows, row_step, kTileCols, pool_.threads()});
+    pool_.run(plan.tasks(), [&](int64_t task, int thread) {
+      const std::span<const OutputBlock> blocks = plan.task(task);
+      for (size_t i = 0; i < blocks.size(); ++i) {
+        body(blocks[i], i + 1 < blocks.size() ? &blocks[i + 1] : nullptr, scratch_[thread]);
+      }
+    });
+  }
+
+  // One result of body(tensor, elements) per leaf of tensors with these sizes.
+  template <class Result, class Body>
+  std::vector<Result> map_leaves(const std::vector<int64_t>& sizes, const Body& body) {
+    std::vector<int64_t> first = {0};
+    for (const int64_t size : sizes) first.push_back(first.back() + ceil_div(size, kLeafSize));
+    std::vector<Result> results(first.back());
+    for_rows(first.back(), kLeafSize, [&](int64_t leaf) {
+      const auto tensor = std::upper_bound(first.begin(), first.end(), leaf) - first.begin() - 1;
+      results[leaf] = body(tensor, piece(leaf - first[tensor], kLeafSize, sizes[tensor]));
+    });
+    return results;
+  }
+
+  ThreadPool pool_;
+  std::vector<Scratch> scratch_;
+};
+
+std::string CpuDevice::name() const { return kName; }

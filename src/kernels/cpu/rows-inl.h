@@ -1,0 +1,176 @@
+// Kernels that work on one row, or one element, at a time.
+
+HWY_INLINE Vec gained(const Norm& norm, int64_t i, int64_t n, Vec value) {
+  return norm.gain ? value * load(norm.gain.data() + i, n) : value;
+}
+
+HWY_INLINE Vec activation(const Gate& gate, Vec g, Vec s) {
+  return all(gate.scale) * (gate.activation == Activation::kSilu ? g * s : s);
+}
+
+HWY_INLINE Vec activation_slope(const Gate& gate, Vec g, Vec s) {
+  const Vec rest = all(1.0F) - s;
+  return all(gate.scale) *
+         (s * (gate.activation == Activation::kSilu ? fma(g, rest, all(1.0F)) : rest));
+}
+
+// y = scale * x
+HWY_INLINE void scale_floats(float scale, const float* x, int64_t size, float* y,
+                             Precision precision) {
+  for_vectors({0, size}, [&](int64_t i, int64_t n) {
+    store(rounded(all(scale) * load(x + i, n), precision), y + i, n);
+  });
+}
+
+void CpuDevice::add(const Tensor& a, float scale, const Tensor& b, const Tensor& out,
+                    Precision precision) {
+  for_ranges(out.size(), 1, [&](Range part, Scratch&) {
+    const float* left = a.data();
+    const float* right = b.data();
+    float* sum = out.data();
+    for_vectors(part, [&](int64_t i, int64_t n) {
+      const Vec start = left != nullptr ? load(left + i, n) : all(-0.0F);
+      store(rounded(fma(all(scale), load(right + i, n), start), precision), sum + i, n);
+    });
+  });
+}
+
+void CpuDevice::rms_norm(const Norm& norm, const Tensor& y, Precision precision) {
+  const int64_t width = y.cols();
+  for_rows(y.rows(), 2 * width, [&](int64_t r) {
+    const float* x = norm.x.row(r);
+    float* out = y.row(r);
+    const Vec scale = all(scalar::inverse_rms(dot(x, x, width), width, norm.epsilon));
+    for_vectors({0, width}, [&](int64_t i, int64_t n) {
+      store(rounded(gained(norm, i, n, load(x + i, n) * scale), precision), out + i, n);
+    });
+  });
+}
+
+void CpuDevice::rms_norm_backward(const Norm& norm, const Tensor& dy, const Tensor& dx,
+                                  const Tensor& gain_terms) {
+  const int64_t width = dy.cols();
+  for_rows(dy.rows(), 4 * width, [&](int64_t r) {
+    const float* x = norm.x.row(r);
+    const float* d = dy.row(r);
+    const Vec scale = all(scalar::inverse_rms(dot(x, x, width), width, norm.epsilon));
+    const auto unit = [&](int64_t i, int64_t n) { return load(x + i, n) * scale; };
+    const auto dunit = [&](int64_t i, int64_t n) { return gained(norm, i, n, load(d + i, n)); };
+    const float mean = scalar::mean(
+        row_sum({0, width}, [&](int64_t i, int64_t n) { return dunit(i, n) * unit(i, n); }), width);
+    for_vectors({0, width}, [&](int64_t i, int64_t n) {
+      store(scale * fma(unit(i, n), all(-mean), dunit(i, n)), dx.row(r) + i, n);
+      if (gain_terms) store(load(d + i, n) * unit(i, n), gain_terms.row(r) + i, n);
+    });
+  });
+}
+
+void CpuDevice::gate(const Gate& gate, const Tensor& y, Precision precision) {
+  const int64_t width = y.cols() / gate.g.cols();
+  const float* gates = gate.g.data();
+  const float* x = gate.x.data();
+  float* out = y.data();
+  if (width > 1) {
+    for_rows(gate.g.size(), width, [&](int64_t j) {
+      scale_floats(scalar::activation(gate, gates[j]), x + j * width, width, out + j * width,
+                   precision);
+    });
+    return;
+  }
+  for_ranges(y.size(), 1, [&](Range part, Scratch&) {
+    for_vectors(part, [&](int64_t i, int64_t n) {
+      const Vec g = load(gates + i, n);
+      const Vec a = activation(gate, g, sigmoid(g));
+      store(rounded(x != nullptr ? a * load(x + i, n) : a, precision), out + i, n);
+    });
+  });
+}
+
+void CpuDevice::gate_backward(const Gate& gate, const Tensor& dy, const Tensor& dg,
+                              const Tensor& dx) {
+  const int64_t width = dy.cols() / gate.g.cols();
+  const float* gates = gate.g.data();
+  const float* x = gate.x.data();
+  if (width > 1) {
+    for_rows(dg.size(), 2 * width, [&](int64_t j) {
+      const float* d = dy.data() + j * width;
+      dg.data()[j] = static_cast<float>(dot(d, x + j * width, width)) *
+                     scalar::activation_slope(gate, gates[j]);
+      scale_floats(scalar::activation(gate, gates[j]), d, width, dx.data() + j * width,
+                   Precision::kFloat32);
+    });
+    return;
+  }
+  for_ranges(dy.size(), 1, [&](Range part, Scratch&) {
+    for_vectors(part, [&](int64_t i, int64_t n) {
+      const Vec g = load(gates + i, n);
+      const Vec s = sigmoid(g);
+      Vec d = load(dy.data() + i, n);
+      if (x != nullptr) {
+        store(activation(gate, g, s) * d, dx.data() + i, n);
+        d *= load(x + i, n);
+      }
+      store(d * activation_slope(gate, g, s), dg.data() + i, n);
+    });
+  });
+}
+
+void CpuDevice::rotate(const Rotation& rotation, const Tensor& x, const Tensor& y,
+                       Precision precision) {
+  const int64_t pairs = rotation.table.cols() / 2;
+  for_rows(x.rows(), 2 * x.cols(), [&](int64_t r) {
+    const float* angles = rotation.table.row(rotation.positions[r]);
+    for (int64_t head = 0; head < x.cols(); head += rotation.head_dim) {
+      const float* in = x.row(r) + head;
+      float* out = y.row(r) + head;
+      for_vectors({0, pairs}, [&](int64_t c, int64_t n) {
+        const Vec cos = load(angles + c, n);
+        const Vec forward = load(angles + pairs + c, n);
+        const Vec sin = rotation.inverse ? hn::Neg(forward) : forward;
+        const Vec first = load(in + c, n);
+        const Vec second = load(in + pairs + c, n);
+        store(rounded(fma(first, cos, hn::Neg(second * sin)), precision), out + c, n);
+        store(rounded(fma(second, cos, first * sin), precision), out + pairs + c, n);
+      });
+      copy_floats(in + 2 * pairs, rotation.head_dim - 2 * pairs, out + 2 * pairs);
+    }
+  });
+}
+
+void CpuDevice::reject(const Rejection& rejection, const Tensor& z, Precision precision) {
+  const int64_t width = rejection.head_dim;
+  const int64_t group = rejection.y.cols() / rejection.v.cols();
+  for_rows(z.size() / width, 4 * width, [&](int64_t head) {
+    const float* y = rejection.y.data() + head * width;
+    const float* v = rejection.v.data() + head / group * width;
+    const Vec against = all(-scalar::along(dot(y, v, width), dot(v, v, width)));
+    for_vectors({0, width}, [&](int64_t i, int64_t n) {
+      store(rounded(fma(against, load(v + i, n), load(y + i, n)), precision),
+            z.data() + head * width + i, n);
+    });
+  });
+}
+
+void CpuDevice::reject_backward(const Rejection& rejection, const Tensor& dz, const Tensor& dy,
+                                const Tensor& dv) {
+  const int64_t width = rejection.head_dim;
+  const int64_t group = rejection.y.cols() / rejection.v.cols();
+  for_rows(dv.size() / width, 4 * group * width, [&](int64_t kv_head) {
+    const float* v = rejection.v.data() + kv_head * width;
+    float* sum = dv.data() + kv_head * width;
+    const double squares = dot(v, v, width);
+    std::fill_n(sum, width, 0.0F);
+    for (int64_t head = kv_head * group; head < (kv_head + 1) * group; ++head) {
+      const float* y = rejection.y.data() + head * width;
+      const float* d = dz.data() + head * width;
+      const float alpha = scalar::along(dot(y, v, width), squares);
+      const float beta = scalar::along(dot(d, v, width), squares);
+      for_vectors({0, width}, [&](int64_t i, int64_t n) {
+        const Vec value = load(v + i, n);
+        store(fma(all(-beta), value, load(d + i, n)), dy.data() + head * width + i, n);
+        const Vec mirrored = fma(all(-2.0F * alpha), value, load(y + i, n));
+        store(load(sum + i, n) + fma(all(-alpha), load(d + i, n), all(-beta) * mirrored), sum + i, n);
+      });
+    }
+  });
+}

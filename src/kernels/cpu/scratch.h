@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <new>
+#include <vector>
+
+#include "base/integers.h"
+
+namespace zerodrift {
+
+// One thread's working memory. It grows to the largest task and is then reused.
+class alignas(64) Scratch {
+ public:
+  // Uninitialised, aligned, and valid until the next call.
+  float* floats(int64_t count) {
+    if (count > capacity_) {
+      lines_.reset();
+      capacity_ = round_up(count + count / 8, kLineFloats);
+      lines_.reset(new Line[capacity_ / kLineFloats]);
+    }
+    return reinterpret_cast<float*>(lines_.get());
+  }
+
+  std::vector<uint64_t> ranks;
+
+ private:
+  static constexpr int64_t kLineFloats = 16;
+  struct alignas(64) Line {
+    float values[kLineFloats];
+  };
+
+  std::unique_ptr<Line[]> lines_;
+  int64_t capacity_ = 0;
+};
+
+}  // namespace zerodrift

@@ -1,0 +1,81 @@
+// Compiles the cpu kernels once per instruction set. Highway includes this file again for each,
+// so the -inl.h files have no include guards and take their headers from here.
+#include "kernels/cpu/targets.h"
+
+#include <hwy/detect_compiler_arch.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+#include <functional>
+#include <utility>
+
+#include "base/thread_pool.h"
+#include "kernels/cpu/blocks.h"
+#include "kernels/cpu/scratch.h"
+#include "kernels/cpu/truncation.h"
+#include "kernels/host_device.h"
+#include "kernels/scalar.h"
+
+// Only instruction sets with a fused multiply-add and a fixed width can keep the contract.
+#define ZD_TARGETS (HWY_AVX2 | HWY_AVX3 | HWY_NEON)
+#define HWY_DISABLED_TARGETS (~(ZD_TARGETS | HWY_SCALAR | HWY_EMU128))
+#ifndef HWY_COMPILE_ALL_ATTAINABLE
+#define HWY_COMPILE_ALL_ATTAINABLE
+#endif
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/targets.cc"
+#include <hwy/foreach_target.h>
+
+#include <hwy/highway.h>
+
+#if HWY_TARGET & ZD_TARGETS
+HWY_BEFORE_NAMESPACE();
+namespace zerodrift::HWY_NAMESPACE {
+namespace {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+// clang-format off
+#include "kernels/cpu/simd-inl.h"
+#include "kernels/cpu/tile-inl.h"
+#include "kernels/cpu/device-inl.h"
+#include "kernels/cpu/linear-inl.h"
+#include "kernels/cpu/outer_sum-inl.h"
+#include "kernels/cpu/rows-inl.h"
+#include "kernels/cpu/experts-inl.h"
+#include "kernels/cpu/attention-inl.h"
+#include "kernels/cpu/attention_backward-inl.h"
+#include "kernels/cpu/tokens-inl.h"
+#include "kernels/cpu/optimizer-inl.h"
+// clang-format on
+
+std::shared_ptr<Device> make(int threads) { return std::shared_ptr<Device>(new CpuDevice(threads)); }
+
+}  // namespace
+}  // namespace zerodrift::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+#endif
+
+#if HWY_ONCE
+namespace zerodrift {
+
+std::vector<CpuTarget> cpu_targets() {
+  std::vector<CpuTarget> targets;
+  [[maybe_unused]] const int64_t supported = hwy::SupportedTargets();
+#if HWY_TARGETS & HWY_AVX3
+  if ((supported & HWY_AVX3) != 0) targets.push_back({N_AVX3::kName, N_AVX3::make});
+#endif
+#if HWY_TARGETS & HWY_AVX2
+  if ((supported & HWY_AVX2) != 0) targets.push_back({N_AVX2::kName, N_AVX2::make});
+#endif
+#if HWY_TARGETS & HWY_NEON
+  if ((supported & HWY_NEON) != 0) targets.push_back({N_NEON::kName, N_NEON::make});
+#endif
+  return targets;
+}
+
+}  // namespace zerodrift
+#endif

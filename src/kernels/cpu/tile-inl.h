@@ -1,0 +1,154 @@
+// The one inner loop under every matmul, forward and backward, attention's included. Lanes and
+// registers hold different outputs, so each output is a plain chain whatever the tile's shape.
+
+constexpr int64_t kTileRows = 6;
+constexpr int64_t kTileVectors = HWY_TARGET == HWY_AVX2 ? 2 : 4;  // 16 registers, or 32
+constexpr int64_t kTileCols = kTileVectors * kLanes;
+
+// out = second + (first + chain), with chain[r][c] = resume + sum over k of a[r][k] * b[k][c].
+// Absent views are left out, and any of them may be `out` itself.
+template <class B>
+struct Tile {
+  const float* a = nullptr;  // a[r][k] is at r * a_row + k * a_step
+  int64_t a_row = 0;
+  int64_t a_step = 1;
+  View<const B> b;  // read in whole vectors
+  int64_t depth = 0;
+  View<float> resume;
+  View<float> first;
+  View<float> second;
+  View<float> out;
+  Precision precision = Precision::kFloat32;
+  // Memory wanted soon, fetched a line per step of k while the arithmetic runs.
+  const std::byte* ahead = nullptr;
+  int64_t ahead_step = 0;
+
+  HWY_INLINE Tile at(int64_t r, int64_t c) const {
+    Tile part = *this;
+    part.a += r * a_row;
+    part.b = b.at(0, c);
+    part.resume = resume.at(r, c);
+    part.first = first.at(r, c);
+    part.second = second.at(r, c);
+    part.out = out.at(r, c);
+    return part;
+  }
+};
+
+// Calls body(r, v) with constants, so that arrays indexed by them live in registers.
+template <int64_t kRows, int64_t kVectors, class Body>
+HWY_INLINE void unrolled(const Body& body) {
+#pragma GCC unroll 8
+  for (int64_t r = 0; r < kRows; ++r) {
+#pragma GCC unroll 4
+    for (int64_t v = 0; v < kVectors; ++v) body(r, v);
+  }
+}
+
+template <class B, int64_t kRows, int64_t kVectors>
+HWY_NOINLINE HWY_FLATTEN void whole_tile(const Tile<B>& tile) {
+  Vec sums[kRows][kVectors];
+  const auto each = [&](const auto& body) {
+    unrolled<kRows, kVectors>([&](int64_t r, int64_t v) { body(sums[r][v], r, v * kLanes); });
+  };
+  const auto add = [&](View<float> term) {
+    if (term.data == nullptr) return;
+    each([&](Vec& sum, int64_t r, int64_t c) { sum = load(term.row(r) + c) + sum; });
+  };
+
+  const View<float> out = tile.out;
+  each([&](Vec& sum, int64_t r, int64_t c) {
+    sum = zero();
+    __builtin_prefetch(out.row(r) + c, 1);
+  });
+  if (const View<float> resume = tile.resume; resume.data != nullptr) {
+    each([&](Vec& sum, int64_t r, int64_t c) { sum = load(resume.row(r) + c); });
+  }
+
+  const float* a = tile.a;
+  const B* b = tile.b.data;
+  const std::byte* ahead = tile.ahead_step != 0 ? tile.ahead : reinterpret_cast<const std::byte*>(a);
+  for (int64_t k = tile.depth; k > 0; --k) {
+    Vec right[kVectors];
+    unrolled<1, kVectors>([&](int64_t, int64_t v) { right[v] = load(b + v * kLanes); });
+    unrolled<kRows, kVectors>([&](int64_t r, int64_t v) {
+      sums[r][v] = fma(all(a[r * tile.a_row]), right[v], sums[r][v]);
+    });
+    __builtin_prefetch(ahead, 0, 2);
+    a += tile.a_step;
+    b += tile.b.stride;
+    ahead += tile.ahead_step;
+  }
+
+  add(tile.first);
+  add(tile.second);
+  if (tile.precision == Precision::kBfloat16) {
+    each([&](Vec& sum, int64_t, int64_t) { sum = round_bfloat16(sum); });
+  }
+  each([&](Vec& sum, int64_t r, int64_t c) { store(sum, out.row(r) + c); });
+}
+
+template <class B, size_t... kIndex>
+constexpr auto tile_table(std::index_sequence<kIndex...> /*indices*/) {
+  return std::array{&whole_tile<B, kIndex / kTileVectors + 1, kIndex % kTileVectors + 1>...};
+}
+
+template <class B>
+HWY_INLINE void run_whole_tile(const Tile<B>& tile, int64_t rows, int64_t vectors) {
+  static constexpr auto kTable = tile_table<B>(std::make_index_sequence<kTileRows * kTileVectors>());
+  kTable[(rows - 1) * kTileVectors + vectors - 1](tile);
+}
+
+// A tile whose columns end inside a vector works on padded copies.
+template <class B>
+HWY_NOINLINE void ragged_tile(Tile<B> tile, int64_t rows, int64_t cols) {
+  std::array<std::array<float, kTileRows * kTileCols>, 4> copies;
+  const View<float> out = tile.out;
+  size_t used = 0;
+  for (View<float>* input : {&tile.resume, &tile.first, &tile.second}) {
+    if (input->data == nullptr) continue;
+    const View<float> padded{copies[used++].data(), kTileCols};
+    for (int64_t r = 0; r < rows; ++r) {
+      for_vectors({0, cols},
+                  [&](int64_t c, int64_t n) { store(load(input->row(r) + c, n), padded.row(r) + c); });
+    }
+    *input = padded;
+  }
+  tile.out = {copies[used].data(), kTileCols};
+  run_whole_tile(tile, rows, ceil_div(cols, kLanes));
+  for (int64_t r = 0; r < rows; ++r) copy_floats(tile.out.row(r), cols, out.row(r));
+}
+
+// At most kTileRows by kTileCols.
+template <class B>
+HWY_INLINE void run_tile(const Tile<B>& tile, int64_t rows, int64_t cols) {
+  if (cols % kLanes == 0) {
+    run_whole_tile(tile, rows, cols / kLanes);
+  } else {
+    ragged_tile(tile, rows, cols);
+  }
+}
+
+// Any number of rows and columns.
+void multiply(const Tile<float>& product, int64_t rows, int64_t cols) {
+  for (int64_t r = 0; r < rows; r += kTileRows) {
+    for (int64_t c = 0; c < cols; c += kTileCols) {
+      run_tile(product.at(r, c), std::min(kTileRows, rows - r), std::min(kTileCols, cols - c));
+    }
+  }
+}
+
+// Rows [0, rows) by columns `cols` of `product`, whose b is cut into panels of kTileCols columns:
+// panel(c) gives the one that begins at column c. A strip of a serves every panel while it is in
+// the L1 cache.
+template <class B, class Panel>
+HWY_INLINE void multiply_panels(const Tile<B>& product, int64_t rows, Range cols,
+                                const Panel& panel) {
+  for (int64_t r = 0; r < rows; r += kTileRows) {
+    for (int64_t c = cols.begin; c < cols.end; c += kTileCols) {
+      Tile<B> tile = product.at(r, c);
+      panel(tile, r, c);
+      run_tile(tile, std::min(kTileRows, rows - r), std::min(kTileCols, cols.end - c));
+    }
+  }
+}

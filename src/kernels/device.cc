@@ -1,0 +1,48 @@
+#include "kernels/device.h"
+
+#include "kernels/cpu/targets.h"
+#include "kernels/reference/reference_device.h"
+
+namespace zerodrift {
+
+Tensor Device::empty(int64_t rows, int64_t cols) {
+  return {allocate(rows * cols * int64_t{sizeof(float)}), rows, cols};
+}
+
+Tensor Device::zeros(int64_t rows, int64_t cols) {
+  Tensor tensor = empty(rows, cols);
+  clear(tensor);
+  return tensor;
+}
+
+Tensor Device::from_host(std::span<const float> values, int64_t cols) {
+  Tensor tensor = empty(std::ssize(values) / cols, cols);
+  upload(values, tensor);
+  return tensor;
+}
+
+std::vector<float> Device::to_host(const Tensor& tensor) {
+  std::vector<float> values(tensor.size());
+  download(tensor, values);
+  return values;
+}
+
+Packed Device::empty_packed(int64_t outputs, int64_t inputs, Precision precision) {
+  return {allocate(packed_bytes(outputs, inputs, precision)), outputs, inputs, precision};
+}
+
+std::vector<std::string> cpu_devices() {
+  std::vector<std::string> names;
+  for (const CpuTarget& target : cpu_targets()) names.push_back(target.name);
+  return names;
+}
+
+std::shared_ptr<Device> make_device(const std::string& kind, int threads) {
+  for (const CpuTarget& target : cpu_targets()) {
+    if (kind == "cpu" || kind == target.name) return target.make(threads);
+  }
+  if (kind == "cpu" || kind == "reference") return std::make_shared<ReferenceDevice>();
+  fail("device '{}' is not available on this machine", kind);
+}
+
+}  // namespace zerodrift

@@ -1,0 +1,115 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/digest.h"
+#include "kernels/arguments.h"
+#include "tensor/arena.h"
+
+namespace zerodrift {
+
+// The kernels. Every implementation gives the bits of `reference`, and a row's result never
+// depends on the other rows of a call. Outputs are allocated by the caller; a `Precision` says how
+// they are rounded. Any thread may call any method.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual std::string name() const = 0;
+
+  // --- Memory ---
+  virtual Buffer allocate(int64_t bytes) = 0;
+  virtual void limit_memory(int64_t bytes) = 0;
+  virtual MemoryUse memory_use() const = 0;
+  virtual void upload(std::span<const float> from, const Tensor& to) = 0;
+  virtual void download(const Tensor& from, std::span<float> to) = 0;
+  virtual void copy(const Tensor& from, const Tensor& to) = 0;
+  virtual void clear(const Tensor& tensor) = 0;
+
+  Tensor empty(int64_t rows, int64_t cols);
+  Tensor empty_like(const Tensor& tensor) { return empty(tensor.rows(), tensor.cols()); }
+  Tensor zeros(int64_t rows, int64_t cols);
+  Tensor from_host(std::span<const float> values, int64_t cols);
+  std::vector<float> to_host(const Tensor& tensor);
+
+  // --- Matrices. The items of one call run together, and write different outputs. ---
+  virtual int64_t packed_bytes(int64_t outputs, int64_t inputs, Precision precision) const = 0;
+  Packed empty_packed(int64_t outputs, int64_t inputs, Precision precision);
+  virtual void pack(std::span<const Packing> packings) = 0;
+  virtual void lookup(const Packed& table, Indices rows, const Tensor& out) = 0;
+  virtual void linear(std::span<const Product> products, Precision precision) = 0;
+  // With `onto`, the chains are added to what x holds.
+  virtual void linear_backward(std::span<const Product> products, bool onto) = 0;
+  virtual void outer_sum(std::span<const OuterSum> sums) = 0;
+
+  // --- Row by row ---
+  // out = a + scale * b, or scale * b if a is absent. `out` may be either input.
+  virtual void add(const Tensor& a, float scale, const Tensor& b, const Tensor& out,
+                   Precision precision) = 0;
+  virtual void rms_norm(const Norm& norm, const Tensor& y, Precision precision) = 0;
+  // The gain's gradient is the column sums of `gain_terms`, which is absent without a gain.
+  virtual void rms_norm_backward(const Norm& norm, const Tensor& dy, const Tensor& dx,
+                                 const Tensor& gain_terms) = 0;
+  virtual void gate(const Gate& gate, const Tensor& y, Precision precision) = 0;
+  virtual void gate_backward(const Gate& gate, const Tensor& dy, const Tensor& dg,
+                             const Tensor& dx) = 0;
+  virtual void rotate(const Rotation& rotation, const Tensor& x, const Tensor& y,
+                      Precision precision) = 0;
+  virtual void reject(const Rejection& rejection, const Tensor& z, Precision precision) = 0;
+  virtual void reject_backward(const Rejection& rejection, const Tensor& dz, const Tensor& dy,
+                               const Tensor& dv) = 0;
+
+  // --- Attention ---
+  virtual void store_kv(const Tensor& k, const Tensor& v, std::span<const KvSlot> slots,
+                        const KvCache& cache) = 0;
+  virtual void attend(const Attention& attention, Precision precision) = 0;
+  virtual void attend_backward(const Attention& attention, const AttentionGradients& grads) = 0;
+
+  // --- Experts and other gathers ---
+  virtual void route(const Routing& routing, Precision precision) = 0;
+  virtual void route_backward(const Routing& routing, const Tensor& dweights,
+                              const Tensor& dlogits) = 0;
+  // The mean of each row of `values` under the softmax of that row of `logits`: [rows, 1], and its
+  // gradient with respect to the logits.
+  virtual void softmax_mean(const Tensor& logits, const Tensor& values, const Tensor& mean,
+                            const Tensor& dlogits) = 0;
+  virtual void combine(const Combination& combination, const Tensor& out, Precision precision) = 0;
+  // `rows` must be a permutation of the source's rows.
+  virtual void combine_backward(const Combination& combination, const Tensor& dout,
+                                const Tensor& dsource, const Tensor& dweights) = 0;
+  // Adds to each target row the sum, in order, of its list's rows.
+  virtual void add_rows(const Tensor& source, const RowLists& lists, const Tensor& out) = 0;
+
+  // --- Tokens. A row with a NaN or an infinite maximum scores NaN. ---
+  // Draws row i's token with uniforms[i], and scores it.
+  virtual void sample(const Tensor& logits, const Filter& filter, std::span<const double> uniforms,
+                      std::span<TokenScore> scores) = 0;
+  virtual void score(const Tensor& logits, const Filter& filter, Indices tokens,
+                     std::span<TokenScore> scores) = 0;
+  // Overwrites the logits with their gradient.
+  virtual void score_backward(const Tensor& logits, const Filter& filter,
+                              std::span<const TokenScore> scores,
+                              std::span<const ScoreGradient> gradients) = 0;
+
+  // --- Whole models. Results come one per leaf, tensor after tensor. ---
+  virtual std::vector<Digest> leaf_digests(std::span<const Tensor> tensors) = 0;
+  virtual std::vector<double> leaf_squares(std::span<const Tensor> tensors) = 0;
+  // Writes nothing. Returns the squared size of the change that adamw() would make, which is not
+  // finite if any weight or moment would not be.
+  virtual std::vector<double> try_adamw(const AdamStep& step,
+                                        std::span<const AdamTensors> tensors) = 0;
+  // Also clears the gradients.
+  virtual void adamw(const AdamStep& step, std::span<const AdamTensors> tensors) = 0;
+};
+
+// `kind` is "reference", "cpu" (the best instruction set that the machine runs, or the reference
+// kernels if it has no fused multiply-add), or one of cpu_devices().
+std::shared_ptr<Device> make_device(const std::string& kind, int threads);
+
+// Such as "cpu:avx512" and "cpu:avx2", best first.
+std::vector<std::string> cpu_devices();
+
+}  // namespace zerodrift

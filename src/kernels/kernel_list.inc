@@ -1,0 +1,42 @@
+// The kernels of device.h as overrides, for inclusion in the body of each implementation.
+std::string name() const override;
+int64_t packed_bytes(int64_t outputs, int64_t inputs, Precision precision) const override;
+void pack(std::span<const Packing> packings) override;
+void lookup(const Packed& table, Indices rows, const Tensor& out) override;
+void linear(std::span<const Product> products, Precision precision) override;
+void linear_backward(std::span<const Product> products, bool onto) override;
+void outer_sum(std::span<const OuterSum> sums) override;
+void add(const Tensor& a, float scale, const Tensor& b, const Tensor& out,
+         Precision precision) override;
+void rms_norm(const Norm& norm, const Tensor& y, Precision precision) override;
+void rms_norm_backward(const Norm& norm, const Tensor& dy, const Tensor& dx,
+                       const Tensor& gain_terms) override;
+void gate(const Gate& gate, const Tensor& y, Precision precision) override;
+void gate_backward(const Gate& gate, const Tensor& dy, const Tensor& dg, const Tensor& dx) override;
+void rotate(const Rotation& rotation, const Tensor& x, const Tensor& y,
+            Precision precision) override;
+void reject(const Rejection& rejection, const Tensor& z, Precision precision) override;
+void reject_backward(const Rejection& rejection, const Tensor& dz, const Tensor& dy,
+                     const Tensor& dv) override;
+void store_kv(const Tensor& k, const Tensor& v, std::span<const KvSlot> slots,
+              const KvCache& cache) override;
+void attend(const Attention& attention, Precision precision) override;
+void attend_backward(const Attention& attention, const AttentionGradients& grads) override;
+void route(const Routing& routing, Precision precision) override;
+void route_backward(const Routing& routing, const Tensor& dweights, const Tensor& dlogits) override;
+void softmax_mean(const Tensor& logits, const Tensor& values, const Tensor& mean,
+                  const Tensor& dlogits) override;
+void combine(const Combination& combination, const Tensor& out, Precision precision) override;
+void combine_backward(const Combination& combination, const Tensor& dout, const Tensor& dsource,
+                      const Tensor& dweights) override;
+void add_rows(const Tensor& source, const RowLists& lists, const Tensor& out) override;
+void sample(const Tensor& logits, const Filter& filter, std::span<const double> uniforms,
+            std::span<TokenScore> scores) override;
+void score(const Tensor& logits, const Filter& filter, Indices tokens,
+           std::span<TokenScore> scores) override;
+void score_backward(const Tensor& logits, const Filter& filter, std::span<const TokenScore> scores,
+                    std::span<const ScoreGradient> gradients) override;
+std::vector<Digest> leaf_digests(std::span<const Tensor> tensors) override;
+std::vector<double> leaf_squares(std::span<const Tensor> tensors) override;
+std::vector<double> try_adamw(const AdamStep& step, std::span<const AdamTensors> tensors) override;
+void adamw(const AdamStep& step, std::span<const AdamTensors> tensors) override;

@@ -1,0 +1,147 @@
+#include <vector>
+
+#include "kernels/reference/reference_device.h"
+
+namespace zerodrift {
+namespace {
+
+// One head of one query row.
+struct Query {
+  const Attention& attention;
+  const QueryTile& tile;
+  int64_t row;
+  int64_t head;
+
+  const HeadShape& shape() const { return attention.cache.shape; }
+  Range visible() const { return attention.visible(tile.position + row - tile.rows.begin); }
+  float* of(const Tensor& tensor) const { return tensor.row(row) + head * shape().head_dim; }
+  float* softmax() const { return attention.softmax.row(row) + 2 * head; }
+
+  float key(int64_t position, int64_t c) const {
+    const float* page = attention.cache.keys(tile.pages[position / kPageSize], kv_head());
+    return page[c * kPageSize + position % kPageSize];
+  }
+  float value(int64_t position, int64_t c) const {
+    const float* page = attention.cache.values(tile.pages[position / kPageSize], kv_head());
+    return page[position % kPageSize * shape().head_dim + c];
+  }
+
+  // Sums over a head's coordinates are a single chain.
+  float score(int64_t position) const {
+    float sum = 0;
+    for (int64_t c = 0; c < shape().head_dim; ++c) {
+      sum = std::fma(of(attention.q)[c], key(position, c), sum);
+    }
+    return sum * attention.scale;
+  }
+
+  float probability(int64_t position) const {
+    return math::exp(score(position) - softmax()[0]) * softmax()[1];
+  }
+
+  // The gradient of <q, key>.
+  float score_gradient(int64_t position, const Tensor& dy) const {
+    const auto mean = static_cast<float>(scalar::row_sum(
+        {0, shape().head_dim}, [&](int64_t c) { return of(dy)[c] * of(attention.y)[c]; }));
+    float sum = 0;
+    for (int64_t c = 0; c < shape().head_dim; ++c) {
+      sum = std::fma(of(dy)[c], value(position, c), sum);
+    }
+    return probability(position) * (sum - mean) * attention.scale;
+  }
+
+  int64_t kv_head() const { return head / shape().group(); }
+};
+
+template <class Visit>
+void for_each_query(const Attention& attention, const QueryTile& tile, Range heads,
+                    const Visit& visit) {
+  for (int64_t row = tile.rows.begin; row < tile.rows.end; ++row) {
+    for (int64_t head = heads.begin; head < heads.end; ++head) {
+      visit(Query{attention, tile, row, head});
+    }
+  }
+}
+
+// One tile is one chain, by position and then by head.
+void add_key_gradient(const Attention& attention, const AttentionGradients& grads,
+                      const QueryTile& tile, int64_t position, int64_t row) {
+  const HeadShape& shape = attention.cache.shape;
+  std::vector<float> dk(grads.dk.cols());
+  std::vector<float> dv(grads.dv.cols());
+  for_each_query(attention, tile, {0, shape.heads}, [&](const Query& query) {
+    if (query.visible().within({position, position + 1}).empty()) return;
+    const float p = query.probability(position);
+    const float ds = query.score_gradient(position, grads.dy);
+    for (int64_t c = 0; c < shape.head_dim; ++c) {
+      const int64_t i = query.kv_head() * shape.head_dim + c;
+      dk[i] = std::fma(ds, query.of(attention.q)[c], dk[i]);
+      dv[i] = std::fma(p, query.of(grads.dy)[c], dv[i]);
+    }
+  });
+  for (size_t i = 0; i < dk.size(); ++i) {
+    grads.dk.row(row)[i] += dk[i];
+    grads.dv.row(row)[i] += dv[i];
+  }
+}
+
+}  // namespace
+
+void ReferenceDevice::store_kv(const Tensor& k, const Tensor& v, std::span<const KvSlot> slots,
+                               const KvCache& cache) {
+  const int64_t width = cache.shape.head_dim;
+  for (const auto& [row, page, offset] : slots) {
+    for (int64_t i = 0; i < k.cols(); ++i) {
+      cache.keys(page, i / width)[i % width * kPageSize + offset] = k.row(row)[i];
+      cache.values(page, i / width)[offset * width + i % width] = v.row(row)[i];
+    }
+  }
+}
+
+void ReferenceDevice::attend(const Attention& attention, Precision precision) {
+  const HeadShape& shape = attention.cache.shape;
+  for (const QueryTile& tile : attention.tiles) {
+    for_each_query(attention, tile, {0, shape.heads}, [&](const Query& query) {
+      const Range keys = query.visible();
+      std::vector<float> weights(keys.end);
+      const auto weight = [&](int64_t j) { return weights[j]; };
+      for (int64_t j = keys.begin; j < keys.end; ++j) weights[j] = query.score(j);
+      const float maximum = scalar::row_max(keys, weight);
+      for (int64_t j = keys.begin; j < keys.end; ++j) weights[j] = math::exp(weights[j] - maximum);
+      const float scale = scalar::inverse(scalar::row_sum(keys, weight));
+      for (int64_t c = 0; c < shape.head_dim; ++c) {
+        const float sum =
+            chains(0.0F, keys, kPageSize, weight, [&](int64_t j) { return query.value(j, c); });
+        query.of(attention.y)[c] = scalar::rounded(sum * scale, precision);
+      }
+      query.softmax()[0] = maximum;
+      query.softmax()[1] = scale;
+    });
+  }
+}
+
+void ReferenceDevice::attend_backward(const Attention& attention, const AttentionGradients& grads) {
+  const HeadShape& shape = attention.cache.shape;
+  for (const QueryTile& tile : attention.tiles) {
+    for_each_query(attention, tile, {0, shape.heads}, [&](const Query& query) {
+      const Range keys = query.visible();
+      std::vector<float> ds(keys.end);
+      for (int64_t j = keys.begin; j < keys.end; ++j) ds[j] = query.score_gradient(j, grads.dy);
+      for (int64_t c = 0; c < shape.head_dim; ++c) {
+        query.of(grads.dq)[c] = chains(
+            0.0F, keys, kPageSize, [&](int64_t j) { return ds[j]; },
+            [&](int64_t j) { return query.key(j, c); });
+      }
+    });
+  }
+  for (const KeySpan& span : grads.spans) {
+    for (int64_t t = span.tiles.end - 1; t >= span.tiles.begin; --t) {
+      for (int64_t i = 0; i < span.positions.size(); ++i) {
+        add_key_gradient(attention, grads, attention.tiles[t], span.positions.begin + i,
+                         span.row + i);
+      }
+    }
+  }
+}
+
+}  // namespace zerodrift

@@ -1,0 +1,96 @@
+#include "kernels/reference/reference_device.h"
+
+namespace zerodrift {
+namespace {
+
+// Packed matrices stay row-major.
+float element(const Packed& matrix, int64_t output, int64_t input) {
+  const int64_t index = output * matrix.inputs + input;
+  const std::byte* data = matrix.buffer.get();
+  return matrix.precision == Precision::kFloat32
+             ? reinterpret_cast<const float*>(data)[index]
+             : math::from_bfloat16(reinterpret_cast<const uint16_t*>(data)[index]);
+}
+
+void sum_element(const OuterSum& sum, int64_t n, int64_t k) {
+  float partial = sum.partial ? sum.partial.row(n)[k] : 0.0F;
+  for (const Chain& chain : sum.chains) {
+    float c = chain.resumes ? sum.chain.row(n)[k] : 0.0F;
+    for (int64_t r = chain.rows.end - 1; r >= chain.rows.begin; --r) {
+      c = std::fma(sum.dy ? sum.dy.row(r)[n] : 1.0F, sum.x.row(r)[k], c);
+    }
+    if (chain.suspends) {
+      sum.chain.row(n)[k] = c;
+      continue;
+    }
+    const float p = chain.follows ? partial + c : c;
+    if (chain.closes_group) {
+      sum.total.row(n)[k] += p;
+    } else {
+      partial = p;
+    }
+  }
+  if (sum.partial) sum.partial.row(n)[k] = partial;
+}
+
+}  // namespace
+
+std::string ReferenceDevice::name() const { return "reference"; }
+
+int64_t ReferenceDevice::packed_bytes(int64_t outputs, int64_t inputs, Precision precision) const {
+  return outputs * inputs * (precision == Precision::kFloat32 ? 4 : 2);
+}
+
+void ReferenceDevice::pack(std::span<const Packing> packings) {
+  for (const auto& [source, target] : packings) {
+    const float* values = source.data();
+    if (target.precision == Precision::kFloat32) {
+      std::copy_n(values, source.size(), reinterpret_cast<float*>(target.buffer.get()));
+    } else {
+      std::transform(values, values + source.size(),
+                     reinterpret_cast<uint16_t*>(target.buffer.get()), math::to_bfloat16);
+    }
+  }
+}
+
+void ReferenceDevice::lookup(const Packed& table, Indices rows, const Tensor& out) {
+  for (int64_t r = 0; r < out.rows(); ++r) {
+    for (int64_t k = 0; k < table.inputs; ++k) out.row(r)[k] = element(table, rows[r], k);
+  }
+}
+
+void ReferenceDevice::linear(std::span<const Product> products, Precision precision) {
+  for (const Product& p : products) {
+    for (int64_t r = 0; r < p.x.rows(); ++r) {
+      for (int64_t n = 0; n < p.weight->outputs; ++n) {
+        const float sum = chains(
+            kNothing, {0, p.weight->inputs}, kChainLength, [&](int64_t k) { return p.x.row(r)[k]; },
+            [&](int64_t k) { return element(*p.weight, n, k); });
+        p.y.row(r)[n] = scalar::rounded(p.bias ? sum + p.bias.data()[n] : sum, precision);
+      }
+    }
+  }
+}
+
+void ReferenceDevice::linear_backward(std::span<const Product> products, bool onto) {
+  for (const Product& p : products) {
+    for (int64_t r = 0; r < p.x.rows(); ++r) {
+      for (int64_t k = 0; k < p.weight->inputs; ++k) {
+        p.x.row(r)[k] = chains(
+            onto ? p.x.row(r)[k] : kNothing, {0, p.weight->outputs}, kChainLength,
+            [&](int64_t n) { return p.y.row(r)[n]; },
+            [&](int64_t n) { return element(*p.weight, n, k); });
+      }
+    }
+  }
+}
+
+void ReferenceDevice::outer_sum(std::span<const OuterSum> sums) {
+  for (const OuterSum& sum : sums) {
+    for (int64_t n = 0; n < sum.total.rows(); ++n) {
+      for (int64_t k = 0; k < sum.total.cols(); ++k) sum_element(sum, n, k);
+    }
+  }
+}
+
+}  // namespace zerodrift

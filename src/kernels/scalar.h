@@ -1,0 +1,237 @@
+// The parts of the contract that every device computes one number at a time, from one source.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <cstdint>
+
+#include "base/scalar_math.h"
+#include "kernels/arguments.h"
+
+namespace zerodrift::scalar {
+
+inline float rounded(float x, Precision precision) {
+  return precision == Precision::kBfloat16 ? math::round_bfloat16(x) : x;
+}
+
+// The row sum of term(i) over `range`. Blocks and lanes are counted from index 0, wherever the
+// range begins.
+template <class Term>
+double row_sum(Range range, const Term& term) {
+  double total = 0;
+  for (int64_t block = range.begin / kRowBlock; block * kRowBlock < range.end; ++block) {
+    std::array<float, kRowLanes> lanes{};
+    const Range part = piece(block, kRowBlock, range.end).within(range);
+    for (int64_t i = part.begin; i < part.end; ++i) lanes[i % kRowLanes] += term(i);
+    total += fold_lanes(lanes);
+  }
+  return total;
+}
+
+// The largest term that is not NaN. A zero comes out as +0, so the order of search cannot matter.
+template <class Term>
+float row_max(Range range, const Term& term) {
+  float best = -math::kInfinity;
+  for (int64_t i = range.begin; i < range.end; ++i) {
+    const float value = term(i);
+    if (value > best) best = value;
+  }
+  return best + 0.0F;
+}
+
+inline float inverse_rms(double squares, int64_t width, float epsilon) {
+  return static_cast<float>(1.0 / std::sqrt(squares / static_cast<double>(width) + epsilon));
+}
+
+inline float mean(double sum, int64_t width) {
+  return static_cast<float>(sum / static_cast<double>(width));
+}
+
+inline float inverse(double sum) { return static_cast<float>(1.0 / sum); }
+
+// <a, v> / (|v|^2 + epsilon)
+inline float along(double dot, double squares) {
+  return static_cast<float>(dot / (squares + Rejection::kEpsilon));
+}
+
+inline float activation(const Gate& gate, float g) {
+  const float s = math::sigmoid(g);
+  return gate.scale * (gate.activation == Activation::kSilu ? g * s : s);
+}
+
+inline float activation_slope(const Gate& gate, float g) {
+  const float s = math::sigmoid(g);
+  const float rest = 1.0F - s;
+  return gate.scale * (s * (gate.activation == Activation::kSilu ? std::fma(g, rest, 1.0F) : rest));
+}
+
+// --- Tokens ---
+
+// Orders tokens: a larger logit ranks higher, and among equal logits the lower id does.
+inline uint64_t rank(float logit, int64_t id) {
+  const auto bits = std::bit_cast<uint32_t>(logit + 0.0F);
+  const uint32_t ordered = (bits >> 31) != 0 ? ~bits : bits | 0x80000000U;
+  return uint64_t{ordered} << 32 | ~static_cast<uint32_t>(id);
+}
+
+inline int64_t id_of(uint64_t rank) { return ~static_cast<uint32_t>(rank); }
+
+// Top-p counts in whole units of 2^-36 of the likeliest token, so its sums have no order.
+inline int64_t mass(float weight) { return static_cast<int64_t>(weight * 0x1p36F); }
+
+// A token is kept while those that rank above it hold less than this.
+inline int64_t top_p_mass(const Filter& filter, int64_t total) {
+  return std::max<int64_t>(1, static_cast<int64_t>(filter.top_p * static_cast<double>(total)));
+}
+
+// Inverse-CDF sampling from `weights`, first by block and then within it. `sum(range)` is their
+// row sum. Rounding can leave the target past the last weight, which is then the one drawn.
+template <class Sum>
+int32_t draw(const float* weights, int64_t count, double uniform, const Sum& sum) {
+  double target = uniform * sum(Range{0, count});
+  Range found;
+  for (int64_t block = 0; block * kRowBlock < count && target >= 0; ++block) {
+    const double held = sum(piece(block, kRowBlock, count));
+    if (held > 0) found = piece(block, kRowBlock, count);
+    if (target < held) break;
+    target -= held;
+  }
+  int64_t token = 0;
+  for (int64_t i = found.begin; i < found.end && target >= 0; ++i) {
+    if (weights[i] > 0) token = i;
+    target -= weights[i];
+  }
+  return static_cast<int32_t>(token);
+}
+
+// With z the tempered logits and e = exp(z - maximum):
+struct SoftmaxSums {
+  float maximum = 0;
+  double all = 0;       // sum of e
+  double weighted = 0;  // sum of e * (z - maximum)
+  double kept = 0;      // sum of e over the kept tokens
+  uint64_t last_kept = 0;
+};
+
+inline TokenScore token_score(int32_t token, float z, const SoftmaxSums& sums) {
+  const double log_sum = math::log(sums.all);
+  const double shifted = double{z} - sums.maximum;
+  return {.token = token,
+          .logprob = static_cast<float>(shifted - math::log(sums.kept)),
+          .full_logprob = static_cast<float>(shifted - log_sum),
+          .entropy = static_cast<float>(log_sum - sums.weighted / sums.all),
+          .maximum = sums.maximum,
+          .log_sum = static_cast<float>(log_sum),
+          .inverse_sum = inverse(sums.all),
+          .inverse_kept_sum = inverse(sums.kept),
+          .last_kept = sums.last_kept};
+}
+
+// The gradient of logit j is e * (kept ? kept : 0 + all + slope * (z - maximum)), plus `target`
+// at the scored token.
+struct LogitTerms {
+  float kept;
+  float all;
+  float slope;
+  float target;
+};
+
+inline LogitTerms logit_terms(const Filter& filter, const TokenScore& score,
+                              const ScoreGradient& gradient) {
+  const float logprob = gradient.logprob / filter.temperature;
+  const float full = gradient.full_logprob / filter.temperature;
+  const float entropy = gradient.entropy / filter.temperature;
+  return {.kept = -logprob * score.inverse_kept_sum,
+          .all = -std::fma(entropy, score.entropy - score.log_sum, full) * score.inverse_sum,
+          .slope = -entropy * score.inverse_sum,
+          .target = logprob + full};
+}
+
+// --- Experts ---
+
+// Writes the K best experts, best first. The lowest index wins a tie.
+inline void choose_experts(const float* logits, const float* bias, int64_t experts,
+                           std::span<int32_t> chosen) {
+  const auto value = [&](int64_t e) { return bias != nullptr ? logits[e] + bias[e] : logits[e]; };
+  const int64_t count = std::ssize(chosen);
+  for (int64_t e = 0; e < experts; ++e) {
+    int64_t slot = std::min(e, count);
+    for (; slot > 0 && value(e) > value(chosen[slot - 1]); --slot) {
+      if (slot < count) chosen[slot] = chosen[slot - 1];
+    }
+    if (slot < count) chosen[slot] = static_cast<int32_t>(e);
+  }
+}
+
+// One token's router scores, before they are normalised.
+class RouterRow {
+ public:
+  RouterRow(const Routing& routing, int64_t token)
+      : routing_(routing),
+        logits_(routing.logits.row(token)),
+        chosen_(routing.experts.subspan(token * routing.weights.cols(), routing.weights.cols())) {
+    const Range all{0, routing.logits.cols()};
+    const Range slots{0, std::ssize(chosen_)};
+    if (!sigmoid()) maximum_ = row_max(all, [&](int64_t e) { return logits_[e]; });
+    sum_ = routing.scores == RouterScores::kSoftmax
+               ? row_sum(all, [&](int64_t e) { return score(e); })
+               : row_sum(slots, [&](int64_t k) { return score(chosen_[k]); });
+    if (sigmoid()) sum_ += 1e-9;
+  }
+
+  void write_weights(float* weights, Precision precision) const {
+    for (size_t k = 0; k < chosen_.size(); ++k) {
+      weights[k] = rounded(routing_.mass * share(chosen_[k]), precision);
+    }
+  }
+
+  void write_gradient(const float* dweights, float* dlogits) const {
+    const auto mean = static_cast<float>(row_sum(
+        {0, std::ssize(chosen_)}, [&](int64_t k) { return dweights[k] * share(chosen_[k]); }));
+    const auto through = [&](int64_t e, float dweight) {
+      const float slope = sigmoid() ? share(e) * (1.0F - score(e)) : share(e);
+      return routing_.mass * (slope * (dweight - mean));
+    };
+    for (int64_t e = 0; e < routing_.logits.cols(); ++e) {
+      dlogits[e] = routing_.scores == RouterScores::kSoftmax ? through(e, 0.0F) : 0.0F;
+    }
+    for (size_t k = 0; k < chosen_.size(); ++k) {
+      dlogits[chosen_[k]] = through(chosen_[k], dweights[k]);
+    }
+  }
+
+ private:
+  bool sigmoid() const { return routing_.scores == RouterScores::kNormalisedSigmoid; }
+  float score(int64_t e) const {
+    return sigmoid() ? math::sigmoid(logits_[e]) : math::exp(logits_[e] - maximum_);
+  }
+  float share(int64_t e) const { return static_cast<float>(score(e) / sum_); }
+
+  const Routing& routing_;
+  const float* logits_;
+  std::span<const int32_t> chosen_;
+  float maximum_ = 0;
+  double sum_ = 0;
+};
+
+inline void route(const Routing& routing, int64_t token, Precision precision) {
+  const int64_t count = routing.weights.cols();
+  choose_experts(routing.logits.row(token), routing.bias.data(), routing.logits.cols(),
+                 routing.experts.subspan(token * count, count));
+  RouterRow(routing, token).write_weights(routing.weights.row(token), precision);
+}
+
+inline float softmax_mean(const float* logits, const float* values, int64_t count, float* dlogits) {
+  const Range all{0, count};
+  const float maximum = row_max(all, [&](int64_t e) { return logits[e]; });
+  const auto weight = [&](int64_t e) { return math::exp(logits[e] - maximum); };
+  const float scale = inverse(row_sum(all, weight));
+  const auto mean =
+      static_cast<float>(row_sum(all, [&](int64_t e) { return weight(e) * scale * values[e]; }));
+  for (int64_t e = 0; e < count; ++e) dlogits[e] = weight(e) * scale * (values[e] - mean);
+  return mean;
+}
+
+}  // namespace zerodrift::scalar

@@ -1,0 +1,128 @@
+#include "tensor/arena.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "base/machine.h"
+#include "base/text.h"
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
+namespace zerodrift {
+namespace {
+
+constexpr int64_t kHugePage = int64_t{2} << 20;
+
+// AddressSanitizer sees the arena as one block unless it is told where the tensors are.
+#ifdef __SANITIZE_ADDRESS__
+constexpr int64_t kGuardBytes = Arena::kAlignment;
+void forbid(std::byte* at, int64_t bytes) { __asan_poison_memory_region(at, bytes); }
+void allow(std::byte* at, int64_t bytes) { __asan_unpoison_memory_region(at, bytes); }
+#else
+constexpr int64_t kGuardBytes = 0;
+void forbid(std::byte* /*at*/, int64_t /*bytes*/) {}
+void allow(std::byte* /*at*/, int64_t /*bytes*/) {}
+#endif
+
+}  // namespace
+
+// Address space alone is reserved. Where even that is limited, take what can be had.
+Arena::Arena() : reserved_(round_up(2 * physical_memory(), kHugePage)) {
+  void* mapping = MAP_FAILED;
+  while ((mapping = mmap(nullptr, reserved_ + kHugePage, PROT_NONE,
+                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)) == MAP_FAILED) {
+    if (reserved_ <= 4 * kHugePage) fail<RunError>("cannot reserve address space for tensors");
+    reserved_ = round_up(reserved_ / 2, kHugePage);
+  }
+  mapping_ = static_cast<std::byte*>(mapping);
+  const auto address = reinterpret_cast<intptr_t>(mapping);
+  base_ = mapping_ + (round_up(address, kHugePage) - address);
+  madvise(base_, reserved_, MADV_HUGEPAGE);
+  free_[0] = reserved_;
+}
+
+Arena::~Arena() {
+  allow(base_, mapped_);
+  munmap(mapping_, reserved_ + kHugePage);
+}
+
+Buffer Arena::allocate(int64_t bytes) {
+  const int64_t size = round_up(std::max<int64_t>(bytes, 1), kAlignment) + kGuardBytes;
+  int64_t offset = 0;
+  {
+    const std::lock_guard lock(mutex_);
+    if (size > limit_ - use_.live) {
+      fail<RunError>("max_memory leaves {} for tensors; {} are in use and {} more are needed",
+                     format_bytes(limit_), format_bytes(use_.live), format_bytes(size));
+    }
+    const auto block = std::find_if(free_.begin(), free_.end(),
+                                    [&](const auto& entry) { return entry.second >= size; });
+    if (block == free_.end()) fail<RunError>("out of memory: {} more", format_bytes(size));
+    offset = block->first;
+    if (offset + size > mapped_) grow(offset + size);
+    auto node = free_.extract(block);
+    node.key() += size;
+    node.mapped() -= size;
+    if (node.mapped() > 0) free_.insert(std::move(node));
+    use_.live += size;
+    use_.peak = std::max(use_.peak, use_.live);
+    allow(base_ + offset, bytes);
+  }
+  return {base_ + offset,
+          [self = shared_from_this(), offset, size](std::byte*) { self->release(offset, size); }};
+}
+
+void Arena::grow(int64_t end) {
+  const int64_t mapped = round_up(end, kHugePage);
+  if (mprotect(base_ + mapped_, mapped - mapped_, PROT_READ | PROT_WRITE) != 0) {
+    fail<RunError>("out of memory: the system refused {} for tensors", format_bytes(mapped));
+  }
+  forbid(base_ + mapped_, mapped - mapped_);
+  // Gaps have pushed the range past the limit. From here on, free blocks hold no pages.
+  if (mapped > limit_ && mapped_ <= limit_) {
+    madvise(base_, reserved_, MADV_NOHUGEPAGE);
+    for (const auto& [offset, size] : free_) give_back({offset, offset + size});
+  }
+  mapped_ = mapped;
+}
+
+void Arena::give_back(Range range) {
+  const int64_t page = sysconf(_SC_PAGESIZE);
+  const Range pages{round_up(range.begin, page), std::min(range.end, mapped_) / page * page};
+  if (!pages.empty()) madvise(base_ + pages.begin, pages.size(), MADV_DONTNEED);
+}
+
+void Arena::release(int64_t offset, int64_t bytes) {
+  const std::lock_guard lock(mutex_);
+  forbid(base_ + offset, bytes);
+  use_.live -= bytes;
+  auto block = free_.emplace(offset, bytes).first;
+  if (const auto next = std::next(block); next != free_.end() && offset + bytes == next->first) {
+    block->second += next->second;
+    free_.erase(next);
+  }
+  if (block != free_.begin()) {
+    if (const auto previous = std::prev(block); previous->first + previous->second == offset) {
+      previous->second += block->second;
+      free_.erase(block);
+      block = previous;
+    }
+  }
+  if (mapped_ > limit_) give_back({block->first, block->first + block->second});
+}
+
+void Arena::set_limit(int64_t bytes) {
+  const std::lock_guard lock(mutex_);
+  limit_ = bytes;
+}
+
+MemoryUse Arena::use() const {
+  const std::lock_guard lock(mutex_);
+  return use_;
+}
+
+}  // namespace zerodrift
