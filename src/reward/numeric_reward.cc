@@ -15,7 +15,7 @@ namespace {
 constexpr std::string_view kShortUnits = "m g s l h cm mm km kg mg ml lb lbs oz ft hr hrs min mph";
 constexpr std::string_view kValueChangingWords =
     "pi sqrt root sin cos tan log ln squared cubed factorial dozen hundred thousand million "
-    "billion trillion half halves thirds quarters minus negative not than";
+    "billion trillion half halves thirds minus negative not than";
 constexpr std::string_view kJoiningWords = "or and to plus times over x";
 
 bool starts_operand(std::string_view text) {

@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import functools
 import math
+import re
 import signal
 import sys
 import threading
@@ -213,6 +214,12 @@ async def awaits():
 def test_a_function_that_never_returns_stops_the_run(run, function):
     with pytest.raises(RunError, match=f"'{function.__name__}' did not return within 0.02 seconds"):
         run(lambda: score(function, timeout=0.02))
+
+
+@pytest.mark.parametrize("function", [lambda: re.match("(a*)*b", "a" * 99), lambda: 5**5**5**5])
+def test_the_deadline_holds_while_a_function_keeps_the_gil(function):
+    with pytest.raises(RunError, match="did not return"):
+        score(function, timeout=0.02)
 
 
 @on_any_thread

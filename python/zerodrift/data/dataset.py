@@ -7,14 +7,12 @@ import numbers
 import os
 from collections.abc import Iterable, Mapping, Sized
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from zerodrift import hub
 from zerodrift.data import columns
 from zerodrift.data.files import read_rows
 from zerodrift.data.rows import Row, Rows, as_row, collect
-from zerodrift.data.splits import CARD, choose, data_suffix, select_files
+from zerodrift.data.splits import choose
 from zerodrift.errors import InputError
 
 
@@ -41,8 +39,7 @@ def load_dataset(
     """
     if isinstance(source, (str, os.PathLike)):
         names = [name for name in (prompt_column, answer_column) if name]
-        path = _local_path(source, split, config_name)
-        raw = read_rows(path, split=split, config_name=config_name, expected_names=names)
+        raw = read_rows(source, split=split, config_name=config_name, expected_names=names)
     else:
         raw = _rows_in_memory(source, split)
 
@@ -62,18 +59,6 @@ def load_dataset(
             row["answer"] = columns.require(cells, answer_column, place)
         rows.append(row)
     return Dataset(rows, raw.places, _digest(rows))
-
-
-def _local_path(source: str | os.PathLike[str], split: str | None, config_name: str | None) -> Path:
-    name = os.fspath(source)
-    path = Path(name).expanduser()
-    if name and os.path.lexists(path):
-        return path
-    if not isinstance(source, str) or data_suffix(name) or not hub.is_repo_id(name):
-        raise InputError(f"the dataset {name!r} does not exist")
-    return hub.download_dataset(
-        name, CARD, lambda files, card: select_files(files, card, name, split, config_name)
-    )
 
 
 def _rows_in_memory(source: Any, split: str | None) -> Rows:

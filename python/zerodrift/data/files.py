@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from zerodrift import hub
 from zerodrift.data.decoding import read_text
 from zerodrift.data.json_file import parse_json, parse_json_lines
 from zerodrift.data.rows import PlacedRow, Rows, collect
@@ -23,8 +24,8 @@ def read_rows(
     config_name: str | None = None,
     expected_names: Collection[str] = ("prompt_ids", "completion_ids", "completion"),
 ) -> Rows:
-    """The rows of a file, or of one split of a folder, as they are written."""
-    path = Path(path).expanduser()
+    """The rows of a file, or of one split of a folder or a hub dataset, as they are written."""
+    path = _local_path(path, split, config_name)
     if path.is_dir():
         names = [file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file()]
         chosen = select_files(names, path / CARD, str(path), split, config_name)
@@ -33,6 +34,18 @@ def read_rows(
         files = [path]
     rows = (_read_file(file, split, expected_names) for file in files)
     return collect(itertools.chain.from_iterable(rows), str(path))
+
+
+def _local_path(source: str | os.PathLike[str], split: str | None, config_name: str | None) -> Path:
+    name = os.fspath(source)
+    path = Path(name).expanduser()
+    if name and os.path.lexists(path):
+        return path
+    if not isinstance(source, str) or data_suffix(name) or not hub.is_repo_id(name):
+        raise InputError(f"the dataset {name!r} does not exist")
+    return hub.download_dataset(
+        name, CARD, lambda files, card: select_files(files, card, name, split, config_name)
+    )
 
 
 def _read_file(path: Path, split: str | None, names: Collection[str]) -> Iterator[PlacedRow]:

@@ -199,7 +199,11 @@ async def _awaited(awaitable: Awaitable[Any]) -> Any:
 
 def _trace(stack: traceback.StackSummary) -> str:
     """The user's part of a traceback."""
-    own = (str(Path(__file__).parent), str(Path(concurrent.futures.__file__).parent))
-    frames = [frame for frame in stack if not frame.filename.startswith(own)]
+    plumbing = [Path(file).parent for file in (__file__, concurrent.futures.__file__)]
+    frames = [
+        frame
+        for frame in stack
+        if Path(frame.filename).parent not in plumbing and frame.filename != threading.__file__
+    ]
     lines = "".join(traceback.format_list(frames)).rstrip()
     return f"\nTraceback (most recent call last):\n{lines}" if frames else ""

@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from types import FrameType
 from typing import Literal, TypeVar
@@ -15,8 +15,7 @@ from typing import Literal, TypeVar
 T = TypeVar("T")
 Reason = Literal["deadline", "cancelled"]
 
-# SIGALRM belongs to math-verify and to users, and mpirun forwards SIGUSR1 and SIGUSR2. This one is
-# ignored by default, so it does no harm if it lands after the call.
+# SIGALRM belongs to math-verify and to users, and mpirun forwards SIGUSR1 and SIGUSR2.
 _SIGNAL = signal.SIGURG
 _REPEAT_SECONDS = 0.1  # for a function that swallows the interruption and goes on
 
@@ -80,14 +79,14 @@ class Watchdog:
                     signal.pthread_kill(target, _SIGNAL)
 
         watcher = threading.Thread(target=watch, args=[threading.get_ident()], daemon=True)
-        previous = signal.signal(_SIGNAL, interrupt)
-        try:
+        with _handling(_SIGNAL, interrupt), _sharing_the_gil():
             watcher.start()
-            return _enter(function)
-        finally:
-            ended.set()
-            self._events.put(None)
-            signal.signal(_SIGNAL, signal.SIG_DFL if previous is None else previous)
+            try:
+                return _enter(function)
+            finally:
+                ended.set()
+                self._events.put(None)
+                watcher.join()
 
     def _call_aside(self, function: Callable[[], T]) -> T:
         """Other threads take no signals, so the call gets one that can be left behind."""
@@ -114,6 +113,31 @@ class Watchdog:
                 ctypes.c_ulong(worker.ident), ctypes.py_object(Interrupted)
             )
         raise Interrupted
+
+
+@contextlib.contextmanager
+def _handling(number: int, handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    previous = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        # One of ours may still be on its way to another thread, and the default can be fatal.
+        signal.signal(number, previous if callable(previous) else signal.SIG_IGN)
+
+
+@contextlib.contextmanager
+def _sharing_the_gil() -> Iterator[None]:
+    """Lets the watching thread run beside a runaway regular expression or a huge power.
+
+    Those hold the GIL throughout, but they do run signal handlers, and entering one hands it over.
+    """
+    with _handling(signal.SIGVTALRM, lambda _signal, _frame: None):
+        signal.siginterrupt(signal.SIGVTALRM, False)  # Any thread may get it, the engine's too.
+        previous = signal.setitimer(signal.ITIMER_VIRTUAL, _REPEAT_SECONDS, _REPEAT_SECONDS)
+        try:
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_VIRTUAL, *previous)
 
 
 def _enter(function: Callable[[], T]) -> T:
