@@ -11,6 +11,7 @@ from zerodrift.errors import RunError
 _ROLLOUT_FIELDS = {
     *("step", "policy_version", "row", "prompt", "prompt_ids", "completion", "completion_ids"),
     *("logprobs", "finish_reason", "reward", "rewards", "advantage"),
+    *("batch", "group", "weights_digest"),
 }
 
 
