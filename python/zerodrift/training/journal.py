@@ -80,7 +80,6 @@ class Journal:
 
     def _fold(self) -> Entry:
         entry, self._unlogged = fold(self._unlogged), []
-        entry.setdefault("epoch", entry["step"] / self._cadence.epoch_steps)
         return entry
 
     def _publish(self, entry: Entry, samples: Sequence[dict[str, Any]]) -> None:

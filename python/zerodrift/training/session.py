@@ -83,6 +83,10 @@ class Session:
     def _on_start(self, step: int) -> None:
         run = self._run
         self._first_step = step
+        if self._resume:
+            self._checkpoint = (
+                self._resume if isinstance(self._resume, str) else run.args.output_dir
+            )
         self._advance_state(step)
         run.evaluations.attach(Path(run.args.output_dir), step, resumed=bool(self._resume))
         # Weights & Biases installs signal handlers, which only the main thread may.

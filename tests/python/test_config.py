@@ -1,0 +1,143 @@
+"""GRPOConfig: our options, TRL's spellings of them, and what is refused."""
+
+import copy
+import enum
+import pickle
+from pathlib import Path
+
+import generate_options
+import numpy as np
+import pytest
+
+from zerodrift import GRPOConfig, InputError, _engine
+from zerodrift.options import all_options, resolve
+
+
+class Scheduler(str, enum.Enum):
+    COSINE = "cosine"
+
+
+@pytest.mark.parametrize(("path", "text"), generate_options.files().items(), ids=["page", "stub"])
+def test_generated_files_are_current(path, text):
+    assert path.read_text() == text, "run tools/generate_options.py"
+
+
+def test_every_engine_option_is_a_field_with_the_engines_default():
+    config = GRPOConfig()
+    for spec in _engine.option_schema():
+        assert getattr(config, spec["name"]) == spec["default"]
+        assert all_options()[spec["name"]].engine
+
+
+def test_every_option_accepts_its_own_default():
+    defaults = {name: option.default for name, option in all_options().items()}
+    one_pass = GRPOConfig(rollout_interval=1)  # which is what num_iterations=1 spells out
+    assert GRPOConfig(**defaults).to_dict() == one_pass.to_dict()
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        (
+            {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 6},
+            {"prompts_per_step": 3, "rollout_slices": 1},
+        ),
+        ({"num_generations": 2}, {"prompts_per_step": 4}),
+        ({"num_generations": 16}, {"prompts_per_step": 1}),
+        ({"num_generations": 2, "prompts_per_step": 7}, {"prompts_per_step": 7}),
+        (
+            {"gradient_accumulation_steps": 2, "steps_per_generation": 6, "num_iterations": 2},
+            {"prompts_per_step": 2, "rollout_slices": 3, "rollout_interval": 6},
+        ),
+        ({"prompts_per_step": 2, "generation_batch_size": 64}, {"rollout_slices": 4}),
+        ({"bf16": True}, {"dtype": "bfloat16"}),
+        ({"bf16": False}, {"dtype": "float32"}),
+        ({"model_init_kwargs": {"torch_dtype": "torch.bfloat16"}}, {"dtype": "bfloat16"}),
+        ({"model_init_kwargs": {"dtype": "float32"}, "bf16": True}, {"dtype": "bfloat16"}),
+        ({"use_cpu": True}, {"device": "cpu"}),
+        ({"warmup_ratio": 0.1, "warmup_steps": 0}, {"warmup_steps": 0.1}),
+        ({"scale_rewards": False}, {"scale_rewards": "none"}),
+        ({"scale_rewards": True}, {"scale_rewards": "group"}),
+        ({"top_k": None, "reward_weights": None}, {"top_k": 0, "reward_weights": []}),
+        ({"activation_checkpointing": True}, {"gradient_checkpointing": True}),
+        ({"loss_type": "cispo"}, {"epsilon_high": 5.0}),
+        ({"lr_scheduler_type": Scheduler.COSINE}, {"lr_scheduler_type": "cosine"}),
+        ({"max_steps": np.int64(3), "seed": 1e3}, {"max_steps": 3, "seed": 1000}),
+        ({"reward_weights": np.array([1, 2])}, {"reward_weights": [1.0, 2.0]}),
+        ({"output_dir": Path("a/b")}, {"output_dir": "a/b"}),
+        ({"eval_steps": 5}, {"eval_strategy": "steps"}),
+    ],
+)
+def test_trl_spellings_are_translated(theirs, ours):
+    in_force = GRPOConfig(**theirs).to_dict()
+    assert {name: in_force[name] for name in ours} == ours
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"learning_rat": 1}, "unknown option learning_rat. Did you mean learning_rate?"),
+        ({"loss_type": "bnpo"}, "Use dapo"),
+        ({"loss_type": "sapo"}, "one of dapo, grpo"),
+        ({"fp16": True}, "fp16=True is not supported. Use dtype bfloat16"),
+        ({"repetition_penalty": 1.1}, "repetition_penalty=1.1 is not supported"),
+        ({"vllm_structured_outputs_regex": "a+"}, "vllm_structured_outputs_regex"),
+        ({"optim": "adamw_torch_8bit"}, "optim='adamw_torch_8bit' is not supported"),
+        ({"optim": "adafactor"}, "optim='adafactor' is not supported"),
+        ({"model_init_kwargs": {"load_in_4bit": True}}, "no quantisation"),
+        ({"model_init_kwargs": {"dtype": "float16"}}, "float32 or bfloat16"),
+        ({"per_device_train_batch_size": 3}, "multiple of num_generations (8)"),
+        ({"per_device_train_batch_size": 16, "prompts_per_step": 5}, "prompts_per_step is 5"),
+        ({"gradient_accumulation_steps": 2, "steps_per_generation": 3}, "whole updates"),
+        ({"steps_per_generation": 2, "generation_batch_size": 16}, "not both"),
+        ({"bf16": True, "dtype": "float32"}, "bf16 means 'bfloat16'"),
+        ({"data_seed": 1}, "data_seed"),
+        ({"max_steps": "3"}, "max_steps must be an integer, not '3'"),
+        ({"max_steps": 2.5}, "max_steps must be an integer"),
+        ({"max_steps": True}, "max_steps must be an integer"),
+        ({"learning_rate": float("nan")}, "learning_rate must be a finite number"),
+        ({"top_p": 1.5}, "top_p"),
+        ({"max_memory": "lots"}, "max_memory"),
+        ({"logging_steps": 2.5}, "logging_steps must be whole"),
+        ({"report_to": "mlflow"}, "report_to must be one of tensorboard, wandb"),
+    ],
+)
+def test_a_bad_option_is_refused_by_name(options, message):
+    with pytest.raises(InputError) as refusal:
+        GRPOConfig(**options)
+    assert message in str(refusal.value)
+
+
+def test_options_that_tune_trls_engine_share_one_notice_and_reach_no_further():
+    tuning = {"use_vllm": True, "vllm_mode": "server", "dataloader_num_workers": 4}
+    config = GRPOConfig(**tuning, model_init_kwargs={"attn_implementation": "sdpa"})
+    settings = resolve(vars(config))
+    (notice,) = settings.notices
+    assert all(name in notice for name in [*tuning, "attn_implementation"])
+    assert settings.engine_options() == resolve({}).engine_options()
+
+
+def test_a_period_that_its_strategy_overrides_gets_a_notice():
+    notices = resolve(vars(GRPOConfig(save_strategy="no", save_steps=5))).notices
+    assert notices == ["save_steps has no effect: save_strategy is 'no'"]
+
+
+def test_fields_are_assignable_and_checked():
+    config = GRPOConfig("out")
+    config.per_device_train_batch_size = 6
+    assert config.seed == 42  # readable although 6 is no multiple of 8
+    config.num_generations = 3
+    assert (config.output_dir, config.prompts_per_step) == ("out", 2)
+    with pytest.raises(InputError, match="Did you mean beta"):
+        config.betta = 0.1
+
+
+def test_a_config_survives_copying_and_pickling():
+    config = GRPOConfig("out", beta=0.1, reward_weights=[1, 2])
+    assert copy.deepcopy(config) == config == pickle.loads(pickle.dumps(config))
+
+
+def test_the_hub_token_is_never_shown():
+    config = GRPOConfig(hub_token="hf_secret")
+    assert config.hub_token == "hf_secret"
+    assert "hf_secret" not in f"{config} {config.to_dict()}"

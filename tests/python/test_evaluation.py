@@ -1,0 +1,81 @@
+"""Evaluation, in Python and by `zerodrift eval`."""
+
+import itertools
+import math
+
+import pytest
+from runs import SMALL_RUN, VARIETY, logs
+
+from zerodrift.evaluation import pass_at_k
+
+
+@pytest.mark.parametrize(("passed", "k"), list(itertools.product(range(6), range(1, 6))))
+def test_pass_at_k_is_the_share_of_draws_that_hold_a_pass(passed, k):
+    draws = list(itertools.combinations(range(5), k))
+    assert pass_at_k(5, passed, k) == sum(min(draw) < passed for draw in draws) / len(draws)
+
+
+def test_figures_treat_a_prompt_as_one_observation(make_trainer):
+    rows = [
+        {"prompt": "1", "scores": [1, 1, 1, 1]},
+        {"prompt": "too long", "scores": None},
+        {"prompt": "2", "scores": [1, 0, 0, 0]},
+        {"prompt": "3", "scores": [0, 0, None, 0]},
+    ]
+
+    def first(scores, **_):
+        return [row[index % 4] for index, row in enumerate(scores)]
+
+    def second(scores, **_):
+        return [2] * len(scores)
+
+    options = {"rewards": [first, second], "reward_weights": [1, 0.5], "max_prompt_length": 1}
+    metrics = make_trainer(rows=rows, eval_dataset=rows, **options).evaluate()
+    expected = {
+        "reward": (2 + 1.25 + 1) / 3,
+        "reward_stderr": math.sqrt(13) / 12,
+        "pass@1": (1 + 0.25 + 0) / 3,
+        "pass@2": (1 + 0.5 + 0) / 3,
+        "pass@4": 2 / 3,
+        "pass@4_stderr": 1 / 3,
+        "rewards/first/mean": 5 / 11,
+        "prompts": 3,
+        "skipped_prompts": 1,
+    }
+    assert {name: metrics[f"eval_{name}"] for name in expected} == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("ahead", [0, 1])
+def test_evaluating_never_affects_training(make_trainer, prompt_rows, tmp_path, ahead):
+    make_trainer("plain", rollout_ahead=ahead).train()
+    make_trainer(rollout_ahead=ahead, eval_strategy="epoch", eval_dataset=prompt_rows).train()
+    written = logs(tmp_path / "run")
+    assert [entry["step"] for entry in written.pop("eval.jsonl")] == [3, 4]
+    assert written == logs(tmp_path / "plain")
+
+
+def test_evaluations_around_training_reach_the_file_and_the_history(
+    make_trainer, prompt_rows, tmp_path
+):
+    trainer = make_trainer(eval_dataset={"a": prompt_rows[:2], "b": prompt_rows[2:]})
+    before = {"step": 0, **trainer.evaluate()}
+    trainer.train()
+    after = {"step": 4, **trainer.evaluate()}
+    other = {"step": 4, **trainer.evaluate(prompt_rows)}
+    assert (before["eval_a_prompts"], after["eval_b_prompts"], other["eval_prompts"]) == (2, 4, 6)
+    assert logs(tmp_path / "run")["eval.jsonl"] == [before, after]
+    history = trainer.state.log_history
+    assert [history[0], *history[-2:]] == [before, after, other]
+
+
+def test_the_command_on_the_saved_model_repeats_the_trainers_evaluation(
+    make_trainer, cli, dataset_file, tmp_path
+):
+    trainer = make_trainer(eval_dataset=dataset_file)
+    trainer.train()
+    expected = {name.removeprefix("eval_"): value for name, value in trainer.evaluate().items()}
+    flags = {name: SMALL_RUN[name] for name in ("num_generations", "max_completion_length")}
+    done = cli(
+        "eval", model=tmp_path / "run/final", dataset=dataset_file, reward_funcs=VARIETY, **flags
+    )
+    assert done.records() == [expected]
