@@ -33,7 +33,8 @@ struct Stack {
   HWY_INLINE void gather(const Tensor& tensor, Range rows, View<float> to) const {
     for (int64_t i = 0; i < rows.size(); ++i) {
       const float* from = in(tensor, rows.begin + i);
-      for_vectors({0, width}, [&](int64_t c, int64_t n) { store(load(from + c, n), to.row(i) + c); });
+      for_vectors({0, width},
+                  [&](int64_t c, int64_t n) { store(load(from + c, n), to.row(i) + c); });
     }
   }
 };
@@ -52,8 +53,8 @@ HWY_INLINE Range widened(Range range, int64_t step) {
 }
 
 // out[r][j] = <left[r], column j of right> for the keys j of one page, in whole vectors.
-HWY_INLINE void dot_with_page(View<float> left, int64_t rows, int64_t width, View<const float> right,
-                              Range keys, View<float> out) {
+HWY_INLINE void dot_with_page(View<float> left, int64_t rows, int64_t width,
+                              View<const float> right, Range keys, View<float> out) {
   const Range cols = widened(keys, kLanes);
   multiply({.a = left.data,
             .a_row = left.stride,

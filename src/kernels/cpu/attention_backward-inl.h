@@ -32,7 +32,8 @@ class AttentionBackward {
           {.a = ds_.data, .a_row = kPageSize, .b = {turned_keys_.data, padded_}, .out = dq_},
           stack.size(), padded_, [&](int64_t i) { return on_page(stack.visible(i), page); });
     }
-    for (int64_t i = 0; i < stack.size(); ++i) copy_floats(dq_.row(i), width_, stack.in(grads_.dq, i));
+    for (int64_t i = 0; i < stack.size(); ++i)
+      copy_floats(dq_.row(i), width_, stack.in(grads_.dq, i));
   }
 
   void key_gradients(const KeySpan& span, int64_t kv_head) {
@@ -55,13 +56,13 @@ class AttentionBackward {
         return Range{rows.begin * stack.group, rows.end * stack.group};
       };
       const auto add_to = [&](const Tensor& gradient, View<float> weights, View<float> terms) {
-        add_masked_product(
-            {.a = weights.data + keys.begin % kPageSize,
-             .a_row = 1,
-             .a_step = kPageSize,
-             .b = {terms.data, padded_},
-             .out = view(gradient).at(span.row + keys.begin - span.positions.begin, kv_head * width_)},
-            keys.size(), width_, viewers);
+        add_masked_product({.a = weights.data + keys.begin % kPageSize,
+                            .a_row = 1,
+                            .a_step = kPageSize,
+                            .b = {terms.data, padded_},
+                            .out = view(gradient).at(span.row + keys.begin - span.positions.begin,
+                                                     kv_head * width_)},
+                           keys.size(), width_, viewers);
       };
       add_to(grads_.dk, ds_, q_);
       add_to(grads_.dv, p_, dy_);
@@ -74,7 +75,8 @@ class AttentionBackward {
     stack.gather(grads_.dy, {0, stack.size()}, dy_);
     for (int64_t i = 0; i < stack.size(); ++i) {
       std::copy_n(stack.in(attention_.softmax, i, 2), 2, statistics_.row(i));
-      statistics_.row(i)[2] = static_cast<float>(dot(dy_.row(i), stack.in(attention_.y, i), width_));
+      statistics_.row(i)[2] =
+          static_cast<float>(dot(dy_.row(i), stack.in(attention_.y, i), width_));
     }
   }
 

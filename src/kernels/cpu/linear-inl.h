@@ -60,17 +60,18 @@ void forward_block(const Product& p, const OutputBlock& block, const Upcoming& n
                           .second = last ? View<float>{p.bias.data(), 0} : View<float>{},
                           .out = y,
                           .precision = last ? precision : Precision::kFloat32};
-    multiply_panels(product, block.rows.size(), block.cols, [&](Tile<B>& tile, int64_t r, int64_t c) {
-      tile.b = Panels<const B>{weight}.at(c, inputs.begin);
-      // The strips of one panel share the fetching of its successor.
-      const int64_t successor = next.outputs.begin + c - block.cols.begin;
-      if (strips > 1 && successor < next.outputs.end) {
-        const auto bytes = panel_bytes(*next.matrix, successor, next.inputs);
-        const int64_t share = std::ssize(bytes) / strips;
-        tile.ahead = bytes.data() + r / kTileRows * share;
-        tile.ahead_step = std::min<int64_t>(64, ceil_div(share, tile.depth));
-      }
-    });
+    multiply_panels(product, block.rows.size(), block.cols,
+                    [&](Tile<B>& tile, int64_t r, int64_t c) {
+                      tile.b = Panels<const B>{weight}.at(c, inputs.begin);
+                      // The strips of one panel share the fetching of its successor.
+                      const int64_t successor = next.outputs.begin + c - block.cols.begin;
+                      if (strips > 1 && successor < next.outputs.end) {
+                        const auto bytes = panel_bytes(*next.matrix, successor, next.inputs);
+                        const int64_t share = std::ssize(bytes) / strips;
+                        tile.ahead = bytes.data() + r / kTileRows * share;
+                        tile.ahead_step = std::min<int64_t>(64, ceil_div(share, tile.depth));
+                      }
+                    });
   }
 }
 
@@ -139,22 +140,25 @@ void CpuDevice::lookup(const Packed& table, Indices rows, const Tensor& out) {
 void CpuDevice::linear(std::span<const Product> products, Precision precision) {
   std::vector<ProductSize> sizes;
   for (const Product& p : products) sizes.push_back({p.x.rows(), p.y.cols(), p.x.cols()});
-  for_blocks(sizes, 384, kTileRows, [&](const OutputBlock& block, const OutputBlock* next, Scratch&) {
-    Upcoming upcoming;
-    if (next != nullptr) {
-      const Packed* weight = products[next->product].weight;
-      upcoming = {weight, next->cols, piece(0, kChainLength, weight->inputs)};
-    }
-    const Product& p = products[block.product];
-    with_element(*p.weight, [&]<class B>(B) { forward_block<B>(p, block, upcoming, precision); });
-  });
+  for_blocks(sizes, 384, kTileRows,
+             [&](const OutputBlock& block, const OutputBlock* next, Scratch&) {
+               Upcoming upcoming;
+               if (next != nullptr) {
+                 const Packed* weight = products[next->product].weight;
+                 upcoming = {weight, next->cols, piece(0, kChainLength, weight->inputs)};
+               }
+               const Product& p = products[block.product];
+               with_element(*p.weight,
+                            [&]<class B>(B) { forward_block<B>(p, block, upcoming, precision); });
+             });
 }
 
 void CpuDevice::linear_backward(std::span<const Product> products, bool onto) {
   std::vector<ProductSize> sizes;
   for (const Product& p : products) sizes.push_back({p.x.rows(), p.x.cols(), p.y.cols()});
-  for_blocks(sizes, 768, kTileRows, [&](const OutputBlock& block, const OutputBlock*, Scratch& scratch) {
-    const Product& p = products[block.product];
-    with_element(*p.weight, [&]<class B>(B) { backward_block<B>(p, block, onto, scratch); });
-  });
+  for_blocks(
+      sizes, 768, kTileRows, [&](const OutputBlock& block, const OutputBlock*, Scratch& scratch) {
+        const Product& p = products[block.product];
+        with_element(*p.weight, [&]<class B>(B) { backward_block<B>(p, block, onto, scratch); });
+      });
 }

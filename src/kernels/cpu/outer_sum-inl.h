@@ -14,8 +14,8 @@ HWY_INLINE void copy_reversed(const Tensor& from, Range rows, Range cols, View<f
 }
 
 void outer_block(const OuterSum& sum, const OutputBlock& block, Scratch& scratch) {
-  float* panels = scratch.floats(kChainLength * (kBlockColumns + kStripRows) +
-                                 kOuterRows * kBlockColumns);
+  float* panels =
+      scratch.floats(kChainLength * (kBlockColumns + kStripRows) + kOuterRows * kBlockColumns);
   float* strip = panels + kChainLength * kBlockColumns;
   const auto corner = [&](const Tensor& tensor) {
     return view(tensor).at(block.rows.begin, block.cols.begin);
@@ -28,7 +28,8 @@ void outer_block(const OuterSum& sum, const OutputBlock& block, Scratch& scratch
 
   for (const Chain& chain : sum.chains) {
     for (int64_t c = 0; c < width; c += kTileCols) {
-      copy_reversed(sum.x, chain.rows, piece(c / kTileCols, kTileCols, width).shifted(block.cols.begin),
+      copy_reversed(sum.x, chain.rows,
+                    piece(c / kTileCols, kTileCols, width).shifted(block.cols.begin),
                     {panels + c * kChainLength, kTileCols});
     }
     Tile<float> product{.a_step = kStripRows, .depth = chain.rows.size()};

@@ -169,7 +169,8 @@ void CpuDevice::reject_backward(const Rejection& rejection, const Tensor& dz, co
         const Vec value = load(v + i, n);
         store(fma(all(-beta), value, load(d + i, n)), dy.data() + head * width + i, n);
         const Vec mirrored = fma(all(-2.0F * alpha), value, load(y + i, n));
-        store(load(sum + i, n) + fma(all(-alpha), load(d + i, n), all(-beta) * mirrored), sum + i, n);
+        store(load(sum + i, n) + fma(all(-alpha), load(d + i, n), all(-beta) * mirrored), sum + i,
+              n);
       });
     }
   });

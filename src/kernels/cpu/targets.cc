@@ -52,7 +52,9 @@ namespace hn = hwy::HWY_NAMESPACE;
 #include "kernels/cpu/optimizer-inl.h"
 // clang-format on
 
-std::shared_ptr<Device> make(int threads) { return std::shared_ptr<Device>(new CpuDevice(threads)); }
+std::shared_ptr<Device> make(int threads) {
+  return std::shared_ptr<Device>(new CpuDevice(threads));
+}
 
 }  // namespace
 }  // namespace zerodrift::HWY_NAMESPACE

@@ -67,7 +67,8 @@ HWY_NOINLINE HWY_FLATTEN void whole_tile(const Tile<B>& tile) {
 
   const float* a = tile.a;
   const B* b = tile.b.data;
-  const std::byte* ahead = tile.ahead_step != 0 ? tile.ahead : reinterpret_cast<const std::byte*>(a);
+  const std::byte* ahead =
+      tile.ahead_step != 0 ? tile.ahead : reinterpret_cast<const std::byte*>(a);
   for (int64_t k = tile.depth; k > 0; --k) {
     Vec right[kVectors];
     unrolled<1, kVectors>([&](int64_t, int64_t v) { right[v] = load(b + v * kLanes); });
@@ -95,7 +96,8 @@ constexpr auto tile_table(std::index_sequence<kIndex...> /*indices*/) {
 
 template <class B>
 HWY_INLINE void run_whole_tile(const Tile<B>& tile, int64_t rows, int64_t vectors) {
-  static constexpr auto kTable = tile_table<B>(std::make_index_sequence<kTileRows * kTileVectors>());
+  static constexpr auto kTable =
+      tile_table<B>(std::make_index_sequence<kTileRows * kTileVectors>());
   kTable[(rows - 1) * kTileVectors + vectors - 1](tile);
 }
 
@@ -109,8 +111,9 @@ HWY_NOINLINE void ragged_tile(Tile<B> tile, int64_t rows, int64_t cols) {
     if (input->data == nullptr) continue;
     const View<float> padded{copies[used++].data(), kTileCols};
     for (int64_t r = 0; r < rows; ++r) {
-      for_vectors({0, cols},
-                  [&](int64_t c, int64_t n) { store(load(input->row(r) + c, n), padded.row(r) + c); });
+      for_vectors({0, cols}, [&](int64_t c, int64_t n) {
+        store(load(input->row(r) + c, n), padded.row(r) + c);
+      });
     }
     *input = padded;
   }

@@ -1,0 +1,6 @@
+file(GLOB benchmark_sources CONFIGURE_DEPENDS *.cc)
+foreach(source IN LISTS benchmark_sources)
+  cmake_path(GET source STEM name)
+  add_executable(bench_${name} ${source})
+  target_link_libraries(bench_${name} PRIVATE zerodrift zerodrift_internals ${CMAKE_DL_LIBS})
+endforeach()

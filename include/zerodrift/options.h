@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace zerodrift {
+
+// The engine's options; options.def lists and explains them. Whatever takes Options checks them,
+// and throws InputError naming the one at fault.
+struct Options {
+  using Integer = int64_t;
+  using Bytes = int64_t;
+  using Real = double;
+  using Text = std::string;
+  template <class T>
+  using Maybe = std::optional<T>;
+  template <class T>
+  using List = std::vector<T>;
+
+#define ZD_OPTION(type, name, fallback, role, rule, help) type name = fallback;
+#include "zerodrift/options.def"
+#undef ZD_OPTION
+};
+
+}  // namespace zerodrift

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "zerodrift/options.h"
+#include "zerodrift/rollout.h"
+
+namespace zerodrift {
+
+// The FP32 master weights during an update, under the tensor names of the model's own files.
+class WeightEditor {
+ public:
+  virtual ~WeightEditor() = default;
+
+  virtual std::vector<std::string> names() const = 0;
+  virtual std::vector<int64_t> shape(const std::string& name) const = 0;
+  // A private, row-major copy, which is committed when the callback returns.
+  virtual std::span<float> tensor(const std::string& name) = 0;
+};
+
+// A model and its current version. Copies share both. Any thread may call any method.
+class Policy {
+ public:
+  // Reads `device`, `threads`, `dtype` and `max_memory` from the options.
+  explicit Policy(const std::filesystem::path& folder, const Options& options = {});
+
+  int64_t version() const;
+  std::string weights_digest() const;
+
+  // Prompt i draws from the random stream of row `first_row + i`.
+  Rollout generate(std::span<const Tokens> prompts, const Options& options,
+                   int64_t first_row = 0) const;
+
+  // The same groups, with each completion's log-probs as the learner computes them.
+  std::vector<Group> score(std::vector<Group> groups, const Options& options) const;
+
+  // The one way in which weights change. `version` must be above the current one. If the callback
+  // throws or leaves a value that is not finite, nothing changes. Generation goes on meanwhile.
+  void apply_weight_update(int64_t version, const std::function<void(WeightEditor&)>& callback);
+
+  // Writes config, weights and tokenizer files. `dtype` is "float32" or "bfloat16".
+  void save(const std::filesystem::path& folder, const std::string& dtype = "float32") const;
+
+ private:
+  friend class Trainer;
+  struct State;
+  explicit Policy(std::shared_ptr<State> state);
+
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace zerodrift

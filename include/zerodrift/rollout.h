@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace zerodrift {
+
+using Tokens = std::vector<int32_t>;
+
+struct Completion {
+  Tokens tokens;                // with the EOS, if it has one
+  std::vector<float> logprobs;  // the sampler's, one per token
+  bool finished = false;        // it ended on an EOS, rather than at the length limit
+
+  bool operator==(const Completion&) const = default;
+};
+
+// A prompt and its completions.
+struct Group {
+  int64_t row = 0;  // in the dataset
+  Tokens prompt;
+  std::vector<Completion> completions;
+
+  bool operator==(const Group&) const = default;
+};
+
+// Groups sampled by one whole version of the policy.
+struct Rollout {
+  int64_t policy_version = 0;
+  std::string weights_digest;
+  std::vector<Group> groups;
+
+  bool operator==(const Rollout&) const = default;
+};
+
+// One reward function's values for a rollout's completions, in order. An absent value or a NaN
+// drops that function's term.
+struct Reward {
+  std::string name;
+  std::vector<std::optional<double>> values;
+};
+
+struct Scores {
+  std::vector<Reward> rewards;  // in the order of reward_weights
+  // Empty, or a JSON object per completion with more fields for its line of rollouts.jsonl.
+  std::vector<std::string> notes;
+  std::map<std::string, double> metrics;  // more fields for metrics.jsonl
+};
+
+}  // namespace zerodrift

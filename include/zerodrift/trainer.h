@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "zerodrift/errors.h"
+#include "zerodrift/policy.h"
+
+namespace zerodrift {
+
+struct Dataset {
+  std::vector<Tokens> prompts;  // a Group's `row` indexes these
+  // Stands for whatever else of the data decides the result. A resume refuses a change in it.
+  std::string digest;
+  // Where saved models take their tokenizer files from, if not from the model's folder.
+  std::filesystem::path tokenizer_folder;
+};
+
+// If a callback throws, the run saves a checkpoint and throws the same exception.
+struct Callbacks {
+  // Called on a thread of its own, one rollout at a time and in order. `step` counts the updates
+  // before the first one on that rollout.
+  std::function<Scores(const Rollout& rollout, int64_t step)> reward;
+
+  // These may be empty, and are called on the thread that called train().
+  std::function<void(int64_t step)> on_start;
+  std::function<void(const std::string& metrics)> on_step;  // the step's line of metrics.jsonl
+  std::function<void(const std::filesystem::path& checkpoint)> on_save;
+  std::function<void(const std::string& text)> on_notice;
+};
+
+struct Outcome {
+  int64_t step = 0;      // updates made, those before a resume included
+  bool stopped = false;  // it left before the last step: there is a checkpoint, and no final/
+  std::string weights_digest;
+};
+
+// A GRPO run. It writes metrics.jsonl, rollouts.jsonl, checkpoints and final/ under `output_dir`.
+class Trainer {
+ public:
+  // Plans the run's memory, and only then loads the model.
+  Trainer(const std::filesystem::path& model_folder, const Options& options, Dataset dataset);
+  ~Trainer();
+  Trainer(const Trainer&) = delete;
+  Trainer& operator=(const Trainer&) = delete;
+
+  Policy policy() const;
+  int64_t total_steps() const;
+
+  Outcome train(const Callbacks& callbacks);
+  // Goes on from `checkpoint`, or from the newest one in `output_dir`.
+  Outcome resume(const Callbacks& callbacks, const std::filesystem::path& checkpoint = {});
+
+  // Both may be called from any thread or from a signal handler.
+  void request_stop();  // save and return promptly
+  void request_save();  // save once the current step is done
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace zerodrift

@@ -1,0 +1,35 @@
+#include "api/inspect.h"
+#include "api/policy_state.h"
+#include "train/stepper.h"
+
+namespace zerodrift {
+
+Json describe_plan(const Path& model_folder, const Options& options, int64_t prompt_length) {
+  if (prompt_length < 1) fail("the prompt length is {}, but must be at least 1", prompt_length);
+  const Engine engine(model_folder, options);
+  check_training_options(options, engine.model.spec());
+  const MemoryPlan plan =
+      engine.planner.training(options, training_workload(options, prompt_length));
+  int64_t parameters = 0;
+  int64_t slices = 0;
+  for (const Parameter& parameter : engine.model.parameters()) {
+    parameters += parameter.size();
+    slices += parameter.expert >= 0 ? 1 : 0;
+  }
+  const WorkLimits& limits = plan.limits;
+  return {{"parameters", parameters},
+          {"expert_slices", slices},
+          {"peak_bytes", plan.peak},
+          {"tensor_bytes", plan.tensor_peak},
+          {"limit_bytes", plan.limit},
+          {"fits", plan.fits()},
+          {"parts", plan.parts},
+          {"choices",
+           {{"micro_batch_tokens", limits.chunk_rows},
+            {"recomputed_layers", engine.model.layers() - limits.taped_layers},
+            {"head_chunk_tokens", limits.head_rows},
+            {"max_running_sequences", limits.running_sequences},
+            {"kv_cache_tokens", limits.kv_pages * kPageSize}}}};
+}
+
+}  // namespace zerodrift

@@ -1,0 +1,45 @@
+// Questions about models and runs, for the command line. python/zerodrift/_engine.pyi describes
+// the results.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "io/json.h"
+#include "io/safetensors.h"
+#include "zerodrift/options.h"
+
+namespace zerodrift {
+
+Json describe_plan(const Path& model_folder, const Options& options, int64_t prompt_length);
+
+struct Replay {
+  Path run_folder;
+  Json options;       // only those that change no bit
+  Path model_folder;  // if it has moved since the run
+  Path checkpoint;    // to start from, instead of step 0
+  std::function<void(int64_t step, const std::string& digest)> on_step;
+};
+
+// Returns the number of steps confirmed. Throws RunError at the first that differs.
+int64_t verify_run(const Replay& replay);
+
+Json diff_runs(const Path& first, const Path& second);
+
+struct HostTensor {
+  Shape shape;
+  std::vector<float> values;
+};
+
+struct ProbedUpdate {
+  Json numbers;
+  std::map<std::string, HostTensor> gradients;
+  std::map<std::string, HostTensor> updated;
+};
+
+// One update on given completions, laid open for comparison with other implementations.
+ProbedUpdate probe_update(const Path& model_folder, const Options& options, const Json& groups);
+
+}  // namespace zerodrift

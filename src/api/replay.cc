@@ -1,0 +1,196 @@
+// verify and diff: both hold a run's logs against something else.
+#include <algorithm>
+
+#include "api/inspect.h"
+#include "api/policy_state.h"
+#include "base/float_mode.h"
+#include "io/options_json.h"
+#include "train/checkpoint.h"
+#include "train/logs.h"
+#include "train/run_folder.h"
+
+namespace zerodrift {
+namespace {
+
+struct Parting {
+  std::string what;
+  std::string detail;
+};
+
+std::optional<Parting> compare_groups(std::span<const Group> first, std::span<const Group> second) {
+  if (first.size() != second.size()) {
+    return Parting{"prompts",
+                   fmt::format("the batches have {} and {} groups", first.size(), second.size())};
+  }
+  for (size_t g = 0; g < first.size(); ++g) {
+    if (first[g].prompt != second[g].prompt) {
+      return Parting{"prompts", fmt::format("group {} has different prompts, from rows {} and {}",
+                                            g, first[g].row, second[g].row)};
+    }
+  }
+  for (size_t g = 0; g < first.size(); ++g) {
+    const auto& ours = first[g].completions;
+    const auto& theirs = second[g].completions;
+    const auto [a, b] = std::mismatch(ours.begin(), ours.end(), theirs.begin(), theirs.end());
+    if (a == ours.end() && b == theirs.end()) continue;
+    const bool same_tokens = a != ours.end() && b != theirs.end() && a->tokens == b->tokens;
+    return Parting{"samples",
+                   fmt::format("completion {} of group {} has different {}", a - ours.begin(), g,
+                               same_tokens ? "log-probs" : "tokens")};
+  }
+  return std::nullopt;
+}
+
+std::optional<Parting> compare_batches(const LoggedBatch& first, const LoggedBatch& second) {
+  if (auto parting = compare_groups(first.groups, second.groups)) return parting;
+  const auto [a, b] =
+      std::mismatch(first.rewards.begin(), first.rewards.end(), second.rewards.begin());
+  if (a == first.rewards.end()) return std::nullopt;
+  return Parting{"rewards", fmt::format("completion {} of the batch has rewards {} and {}",
+                                        a - first.rewards.begin(), json_line(json_or_null(*a)),
+                                        json_line(json_or_null(*b)))};
+}
+
+bool same_tensor(const TensorFiles& first, const TensorFiles& second, const std::string& name) {
+  const Shape& shape = first.entries().at(name).shape;
+  if (!second.contains(name) || second.entries().at(name).shape != shape) return false;
+  const int64_t size = element_count(shape);
+  for (int64_t i = 0; i * Storage::kPiece < size; ++i) {
+    std::vector<float> ours(piece(i, Storage::kPiece, size).size());
+    std::vector<float> theirs(ours.size());
+    first.read(name, i * Storage::kPiece, ours);
+    second.read(name, i * Storage::kPiece, theirs);
+    if (!std::ranges::equal(std::as_bytes(std::span(ours)), std::as_bytes(std::span(theirs))))
+      return false;
+  }
+  return true;
+}
+
+void add_differing_tensors(const Path& first, const Path& second, Json& result) {
+  const auto theirs = list_checkpoints(second);
+  for (const auto& [step, folder] : list_checkpoints(first)) {
+    if (step < result["step"] || !theirs.contains(step)) continue;
+    result["checkpoint_step"] = step;
+    const TensorFiles a(folder, "model");
+    const TensorFiles b(theirs.at(step), "model");
+    for (const auto& [name, entry] : a.entries()) {
+      if (!same_tensor(a, b, name)) result["tensors"].push_back(name);
+    }
+    return;
+  }
+}
+
+// The recorded options, under the caller's layout. The logged rewards are already weighted.
+Options replay_options(const RunRecord& record, const Json& layout) {
+  Json values = result_options(record.options);
+  for (const auto& [name, value] : layout.items()) {
+    if (values.contains(name)) fail("{} defines the result, so verify takes it from the run", name);
+    values[name] = value;
+  }
+  values.erase("reward_weights");
+  return options_from_json(values);
+}
+
+RolloutSource logged_source(const LogReader& logs, const Options& options) {
+  const auto prompts = [&logs](int64_t batch) { return logs.batch(batch).groups; };
+  const auto reward = [&logs, schedule = RolloutSchedule(options)](const Rollout& rollout,
+                                                                   int64_t step) {
+    const LoggedBatch logged = logs.batch(schedule.batch_of(step));
+    if (logged.groups.empty())
+      fail<RunError>("rollouts.jsonl has no rollouts for step {}", step + 1);
+    if (const auto parting = compare_groups(rollout.groups, logged.groups)) {
+      fail<RunError>("the replay's {} part from the run's at step {}: {}", parting->what, step + 1,
+                     parting->detail);
+    }
+    return Scores{{{"recorded", logged.rewards}}};
+  };
+  return {prompts, reward};
+}
+
+}  // namespace
+
+int64_t verify_run(const Replay& replay) {
+  const StandardFloatMode mode;
+  const RunRecord record = RunRecord::read(replay.run_folder);
+  const Options options = replay_options(record, replay.options);
+  const LogReader logs(replay.run_folder);
+  if (logs.digests().empty()) fail("'{}' has no steps to verify", replay.run_folder.string());
+  std::optional<Checkpoint> checkpoint;
+  if (!replay.checkpoint.empty()) checkpoint = Checkpoint::open(replay.checkpoint);
+
+  const bool needs_original = !checkpoint || options.beta != 0;
+  const Path original = replay.model_folder.empty() ? record.model_folder : replay.model_folder;
+  Engine engine(needs_original ? original : replay.checkpoint, options);
+  const MemoryPlan plan =
+      engine.planner.training(options, training_workload(options, record.longest_prompt));
+  plan.enforce(*engine.device);
+  engine.load(options, true);
+  PolicyStore& policy = *engine.store;
+  if (needs_original && policy.digest().hex() != record.initial_digest) {
+    fail("the run began from weights with the digest {}, but {} has {}", record.initial_digest,
+         original.string(), policy.digest().hex());
+  }
+  const Snapshot reference = options.beta != 0 ? *policy.snapshot() : Snapshot();
+
+  const StopFlag never;
+  Stepper stepper({policy, options, plan.limits, &reference, never}, logged_source(logs, options),
+                  record.length);
+  if (checkpoint) {
+    checkpoint->load(policy, stepper);
+    stepper.forget_rewards();
+  }
+  const int64_t first = stepper.steps_done();
+  const auto confirm = [&](int64_t step, const std::string& digest) {
+    const auto recorded = logs.digests().find(step);
+    if (recorded == logs.digests().end())
+      fail<RunError>("metrics.jsonl has no line for step {}", step);
+    if (recorded->second != digest) {
+      fail<RunError>(
+          "the replay's weights part from the run's at step {}: the digest is {}, and the "
+          "run recorded {}",
+          step, digest, recorded->second);
+    }
+  };
+  if (first > 0) confirm(first, policy.digest().hex());
+  while (stepper.steps_done() < logs.digests().rbegin()->first) {
+    const StepResult result = stepper.step();
+    confirm(result.step, result.weights_digest);
+    if (replay.on_step) replay.on_step(result.step, result.weights_digest);
+  }
+  return stepper.steps_done() - first;
+}
+
+Json diff_runs(const Path& first, const Path& second) {
+  const RunRecord ours = RunRecord::read(first);
+  const RunRecord theirs = RunRecord::read(second);
+  const std::array logs = {LogReader(first), LogReader(second)};
+  const std::array schedules = {RolloutSchedule(ours.options), RolloutSchedule(theirs.options)};
+  std::optional<Parting> parting;
+  if (ours.initial_digest != theirs.initial_digest)
+    parting = {"weights", "the runs began from different weights"};
+  int64_t step = 0;
+  while (!parting && logs[0].digests().contains(step + 1) && logs[1].digests().contains(step + 1)) {
+    const std::array batches = {schedules[0].batch_of(step), schedules[1].batch_of(step)};
+    if (schedules[0].first_step_of(batches[0]) == step ||
+        schedules[1].first_step_of(batches[1]) == step) {
+      parting = compare_batches(logs[0].batch(batches[0]), logs[1].batch(batches[1]));
+    }
+    ++step;
+    if (!parting && logs[0].digests().at(step) != logs[1].digests().at(step)) {
+      parting = {"weights", "the same rollouts and rewards led to different weights"};
+    }
+  }
+  Json result = {{"steps_compared", step},
+                 {"step", nullptr},
+                 {"what", nullptr},
+                 {"detail", "the runs agree"},
+                 {"checkpoint_step", nullptr},
+                 {"tensors", Json::array()},
+                 {"options", differing_options(ours.options, theirs.options)}};
+  if (!parting) return result;
+  result.update({{"step", step}, {"what", parting->what}, {"detail", parting->detail}});
+  add_differing_tensors(first, second, result);
+  return result;
+}
+
+}  // namespace zerodrift

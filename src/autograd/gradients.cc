@@ -1,0 +1,71 @@
+#include "autograd/gradients.h"
+
+#include <algorithm>
+
+namespace zerodrift {
+
+Gradients::Gradients(Device& device, const Parameters& parameters, ParameterId tied)
+    : device_(device), tied_(tied) {
+  for (const Parameter& parameter : parameters) {
+    totals_.push_back(parameter.trained ? device.zeros(parameter.rows, parameter.cols) : Tensor());
+  }
+  if (tied != kNoParameter && totals_[tied]) {
+    tied_lookups_ = device.zeros(parameters[tied].rows, parameters[tied].cols);
+  }
+}
+
+OuterSum Gradients::plan(const GradientTerm& term) {
+  OpenGroup open;
+  if (auto node = open_.extract(term.weight)) open = std::move(node.mapped());
+  OuterSum sum{.dy = term.dy, .x = term.x, .total = totals_[term.weight]};
+  for (const RowRun& run : term.runs) {
+    if (run.rows.empty() && (open.rows == 0 || !run.closes_group)) continue;
+    int64_t end = run.rows.end;
+    do {
+      const int64_t count = std::min(kChainLength - open.rows % kChainLength, end - run.rows.begin);
+      Chain chain{.rows = {end - count, end},
+                  .resumes = open.rows % kChainLength != 0,
+                  .follows = open.rows >= kChainLength};
+      end -= count;
+      open.rows += count;
+      chain.closes_group = run.closes_group && end == run.rows.begin;
+      chain.suspends = !chain.closes_group && open.rows % kChainLength != 0;
+      sum.chains.push_back(chain);
+    } while (end > run.rows.begin);
+    if (run.closes_group) open.rows = 0;
+  }
+  if (open.rows >= kChainLength && !open.partial) open.partial = device_.empty_like(sum.total);
+  if (open.rows % kChainLength != 0 && !open.chain) open.chain = device_.empty_like(sum.total);
+  sum.partial = open.partial;
+  sum.chain = open.chain;
+  if (open.rows > 0) open_.emplace(term.weight, std::move(open));
+  return sum;
+}
+
+void Gradients::accumulate(std::span<const GradientTerm> terms) {
+  std::vector<OuterSum> sums;
+  for (const GradientTerm& term : terms) {
+    if (!totals_[term.weight]) continue;
+    if (OuterSum sum = plan(term); !sum.chains.empty()) sums.push_back(std::move(sum));
+  }
+  if (!sums.empty()) device_.outer_sum(sums);
+}
+
+void Gradients::accumulate_rows(ParameterId table, const Tensor& dy, const RowLists& lists) {
+  if (totals_[table]) device_.add_rows(dy, lists, table == tied_ ? tied_lookups_ : totals_[table]);
+}
+
+void Gradients::finish() {
+  ZD_CHECK(open_.empty());
+  if (!tied_lookups_) return;
+  device_.add(totals_[tied_], 1, tied_lookups_, totals_[tied_], Precision::kFloat32);
+  device_.clear(tied_lookups_);
+}
+
+void Gradients::clear() {
+  open_.clear();
+  for (const Tensor& total : totals_) device_.clear(total);
+  device_.clear(tied_lookups_);
+}
+
+}  // namespace zerodrift

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "tensor/tensor.h"
+
+namespace zerodrift {
+
+// An index into a model's list of parameters.
+using ParameterId = int32_t;
+inline constexpr ParameterId kNoParameter = -1;
+
+enum class Role : uint8_t {
+  kMatrix,
+  kFullMatrix,  // never narrowed to BF16
+  kGain,
+  kBias,
+};
+
+// One matrix or vector. Each projection of each expert is a parameter of its own.
+struct Parameter {
+  std::string name;
+  int64_t rows = 1;
+  int64_t cols = 1;
+  Role role = Role::kMatrix;
+  bool trained = true;
+  bool starts_at_zero = false;
+  int64_t layer = -1;   // or -1 outside the layers
+  int64_t expert = -1;  // or -1 outside the routed experts
+
+  int64_t size() const { return rows * cols; }
+  bool is_matrix() const { return role == Role::kMatrix || role == Role::kFullMatrix; }
+};
+
+// A parameter in the form that kernels read.
+struct Weight {
+  Packed matrix;
+  Tensor vector;
+};
+
+// Both are indexed by ParameterId.
+using Parameters = std::vector<Parameter>;
+using Weights = std::vector<Weight>;
+
+}  // namespace zerodrift

@@ -1,0 +1,60 @@
+// The safetensors format, streamed: no whole tensor is ever held or mapped.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "io/files.h"
+
+namespace zerodrift {
+
+using Shape = std::vector<int64_t>;
+
+int64_t element_count(const Shape& shape);
+
+// The tensors of NAME.safetensors, or of the shards that NAME.safetensors.index.json lists.
+// Opening checks every header against its file.
+class TensorFiles {
+ public:
+  struct Entry {
+    std::shared_ptr<const File> file;
+    std::string dtype;  // such as "F32"
+    Shape shape;
+    int64_t offset = 0;
+  };
+
+  TensorFiles(const Path& folder, const std::string& name);
+
+  const Path& folder() const { return folder_; }
+  const std::map<std::string, Entry>& entries() const { return entries_; }
+  bool contains(const std::string& name) const { return entries_.contains(name); }
+
+  // Reads elements from `first` on, widening BF16 and F16.
+  void read(const std::string& name, int64_t first, std::span<float> out) const;
+
+ private:
+  void add_file(const Path& path);
+
+  Path folder_;
+  std::map<std::string, Entry> entries_;
+};
+
+struct TensorToWrite {
+  std::string name;
+  Shape shape;
+  bool bfloat16 = false;
+  // Passes the elements to its argument, in order and in pieces of any size.
+  std::function<void(const std::function<void(std::span<const float>)>&)> produce;
+};
+
+// Writes NAME.safetensors, or shards and an index when the tensors pass `shard_bytes`, and removes
+// the files of an earlier save under that name.
+void write_tensors(const Path& folder, const std::string& name,
+                   std::span<const TensorToWrite> tensors, int64_t shard_bytes = 5'000'000'000);
+
+}  // namespace zerodrift

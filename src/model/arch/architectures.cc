@@ -1,0 +1,138 @@
+#include "model/arch/architectures.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "base/text.h"
+#include "model/network.h"
+
+namespace zerodrift {
+
+ModelSpec read_architecture(const ConfigReader& config) {
+  static const std::map<std::string, ModelSpec (*)(const ConfigReader&)> kReaders = {
+      {"granitemoe", read_granitemoe}, {"grug_moe", read_grug_moe},   {"llama", read_llama},
+      {"mistral", read_mistral},       {"mixtral", read_mixtral},     {"olmoe", read_olmoe},
+      {"qwen2", read_qwen2},           {"qwen2_moe", read_qwen2_moe}, {"qwen3", read_qwen3},
+      {"qwen3_moe", read_qwen3_moe}};
+  const std::string type = config.text("model_type");
+  if (!kReaders.contains(type)) {
+    std::vector<std::string> known;
+    for (const auto& [name, reader] : kReaders) known.push_back(name);
+    config.refuse(
+        fmt::format("the architecture '{}' is not supported; model_type must be one of {}", type,
+                    format_list(known)));
+  }
+  if (config.has("quantization_config")) {
+    config.refuse(
+        fmt::format("quantisation ({}) is not supported; use the unquantised model",
+                    config.section("quantization_config").text("quant_method", "unnamed")));
+  }
+  config.support_only("hidden_act", {R"("silu")", R"("swish")"});
+  ModelSpec spec = kReaders.at(type)(config);
+  const auto dense = [](const LayerSpec& layer) { return !layer.sparse; };
+  if (std::any_of(spec.layers.begin(), spec.layers.end(), dense)) {
+    spec.mlp_width = config.size("intermediate_size");
+  }
+  spec.type = type;
+  spec.eos_tokens = config.integers("eos_token_id");
+  if (config.number("attention_dropout", 0) != 0) {
+    spec.notices.emplace_back(
+        "The model's attention_dropout is treated as 0: with dropout, the learner could not "
+        "agree with the sampler.");
+  }
+  return spec;
+}
+
+void check_heads(const ConfigReader& config, const HeadShape& heads, int64_t rope_step) {
+  if (heads.heads % heads.kv_heads != 0) {
+    config.refuse(fmt::format("num_key_value_heads ({}) must divide num_attention_heads ({})",
+                              heads.kv_heads, heads.heads));
+  }
+  if (heads.head_dim < rope_step || heads.head_dim > 4096 || heads.head_dim % rope_step != 0) {
+    config.refuse(fmt::format("head_dim is {}, but must be a multiple of {} up to 4096",
+                              heads.head_dim, rope_step));
+  }
+}
+
+int64_t read_layer_count(const ConfigReader& config, const ConfigReader::Key& key) {
+  const int64_t layers = config.size(key);
+  if (layers > 4096) config.refuse(fmt::format("{} layers are more than the 4096 allowed", layers));
+  return layers;
+}
+
+ModelSpec read_decoder(const ConfigReader& config, const DecoderDefaults& defaults) {
+  ModelSpec spec;
+  spec.vocabulary = config.size("vocab_size");
+  spec.hidden = config.size("hidden_size");
+  const int64_t heads = config.size("num_attention_heads");
+  const char* kv_key = "num_key_value_heads";
+  spec.heads = {
+      heads,
+      config.size(kv_key, config.mentions(kv_key) ? heads : defaults.kv_heads.value_or(heads)),
+      config.size("head_dim", defaults.head_dim.value_or(spec.hidden / heads))};
+  check_heads(config, spec.heads, 2);
+  const auto scale = static_cast<float>(1 / std::sqrt(static_cast<double>(spec.heads.head_dim)));
+  spec.layers.assign(read_layer_count(config, "num_hidden_layers"), {.attention = {scale}});
+  spec.rope = read_rope(config, spec.heads.head_dim, defaults.rope_theta);
+  spec.norm_epsilon = static_cast<float>(config.positive("rms_norm_eps", defaults.norm_epsilon));
+  spec.tied = config.flag("tie_word_embeddings", false);
+  spec.initial_deviation = config.number("initializer_range", 0.02);
+  if (config.has("pad_token_id")) {
+    // PyTorch counts a negative index from the end.
+    const int64_t padding = config.integer("pad_token_id", -spec.vocabulary);
+    spec.padding_token = static_cast<int32_t>(padding < 0 ? padding + spec.vocabulary : padding);
+  } else if (!config.mentions("pad_token_id")) {
+    spec.padding_token = static_cast<int32_t>(defaults.padding_token);
+  }
+  spec.build = build_decoder;
+  return spec;
+}
+
+void read_attention_bias(const ConfigReader& config, ModelSpec& spec) {
+  spec.qkv_bias = spec.output_bias = config.flag("attention_bias", false);
+}
+
+void read_experts(const ConfigReader& config, const char* width_key, bool renormalised,
+                  ModelSpec& spec) {
+  // Keys with which other families choose another way of routing.
+  config.support_only("scoring_func", {R"("softmax")"});
+  config.support_only("topk_method", {R"("greedy")"});
+  config.support_only("n_group", {"1"});
+  config.support_only("routed_scaling_factor", {"1"});
+  config.support_only("router_jitter_noise", {"0"});
+  spec.moe.router = {config.size({"num_experts", "num_local_experts"}),
+                     config.size("num_experts_per_tok"),
+                     renormalised ? RouterScores::kSoftmaxOfChosen : RouterScores::kSoftmax};
+  spec.moe.width = config.size(width_key);
+  try {
+    check_experts(spec.moe);
+  } catch (const InputError& error) {
+    config.refuse(error.what());
+  }
+  for (LayerSpec& layer : spec.layers) layer.sparse = true;
+  spec.expert_names = {
+      {ExpertNames::Form::kSeparate, "mlp.gate.weight", "mlp.experts.{}.gate_proj.weight",
+       "mlp.experts.{}.up_proj.weight", "mlp.experts.{}.down_proj.weight"},
+      {ExpertNames::Form::kFused, "mlp.gate.weight", "mlp.experts.gate_up_proj", "",
+       "mlp.experts.down_proj"}};
+}
+
+void read_windows(const ConfigReader& config, int64_t window,
+                  const std::function<bool(int64_t)>& slides, ModelSpec& spec) {
+  const std::vector<std::string> types = config.texts("layer_types");
+  if (config.has("layer_types") && types.size() != spec.layers.size()) {
+    config.refuse(
+        fmt::format("layer_types has {} entries for {} layers", types.size(), spec.layers.size()));
+  }
+  for (int64_t i = 0; i < std::ssize(spec.layers); ++i) {
+    if (!types.empty() && types[i] != "full_attention" && types[i] != "sliding_attention") {
+      config.refuse(fmt::format("the layer type '{}' is not supported", types[i]));
+    }
+    if (types.empty() ? slides(i) : types[i] == "sliding_attention") {
+      spec.layers[i].attention.window = window;
+    }
+  }
+}
+
+}  // namespace zerodrift

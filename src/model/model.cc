@@ -1,0 +1,64 @@
+#include "model/model.h"
+
+#include <utility>
+
+#include "io/json.h"
+#include "model/arch/architectures.h"
+
+namespace zerodrift {
+
+Model::Model(std::string config_text, const std::string& source)
+    : config_text_(std::move(config_text)),
+      spec_(read_architecture({parse_json(config_text_, source), source})) {
+  const Scope root(parameters_);
+  embedding_ = root.in("model").linear("embed_tokens", spec_.vocabulary, spec_.hidden).weight;
+  network_ = spec_.build(spec_, root.in("model"));
+  head_ = spec_.tied ? embedding_ : root.linear("lm_head", spec_.vocabulary, spec_.hidden).weight;
+}
+
+Model Model::read(const Path& folder) {
+  if (!std::filesystem::is_directory(folder))
+    fail("there is no model folder '{}'", folder.string());
+  const Path config = folder / "config.json";
+  Model model(read_file(config), config.string());
+  if (const Path path = folder / "generation_config.json"; std::filesystem::exists(path)) {
+    const Json generation = read_json(path);
+    for (const int64_t id : ConfigReader(generation, path.string()).integers("eos_token_id")) {
+      model.spec_.eos_tokens.push_back(id);
+    }
+  }
+  return model;
+}
+
+Tensor Model::rope_table(Device& device, int64_t positions) const {
+  return device.from_host(spec_.rope.table(positions), 2 * std::ssize(spec_.rope.frequencies));
+}
+
+KvCache Model::empty_cache(Device& device, int64_t pages) const {
+  return {device.empty(pages, spec_.heads.page_floats()), spec_.heads};
+}
+
+Heads Model::heads(const Pass& pass, int64_t index, const Var& h,
+                   const LayerContext& context) const {
+  const Rotation rotation{context.rope_table, context.rows.positions, spec_.heads.head_dim};
+  return network_.blocks[index]->before_attention(pass, h, rotation);
+}
+
+Var Model::layer(const Pass& pass, int64_t index, const Var& h, const LayerContext& context) const {
+  const Heads x = heads(pass, index, h, context);
+  const Var y =
+      attention(pass, x.q, x.k, x.v, context.rows, context.keys, spec_.layers[index].attention);
+  return network_.blocks[index]->after_attention(pass, h, x, y, context.observer);
+}
+
+Var Model::logits(const Pass& pass, const Var& h) const {
+  return linear(pass, network_.leave(pass, h), Linear{head_}, Precision::kFloat32);
+}
+
+void Model::store_keys(const Pass& pass, int64_t index, const Var& h,
+                       const LayerContext& context) const {
+  const Heads x = heads(pass, index, h, context);
+  pass.device.store_kv(x.k.value, x.v.value, context.rows.slots, context.keys.cache);
+}
+
+}  // namespace zerodrift

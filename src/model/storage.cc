@@ -1,0 +1,195 @@
+#include "model/storage.h"
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <set>
+
+#include "base/random.h"
+#include "base/text.h"
+#include "io/json.h"
+
+namespace zerodrift {
+namespace {
+
+namespace fs = std::filesystem;
+using Form = ExpertNames::Form;
+
+// What transformers needs beside the weights and config.json.
+constexpr std::array kCompanionFiles = {"added_tokens.json",
+                                        "chat_template.jinja",
+                                        "chat_template.json",
+                                        "generation_config.json",
+                                        "merges.txt",
+                                        "special_tokens_map.json",
+                                        "tokenizer.json",
+                                        "tokenizer.model",
+                                        "tokenizer_config.json",
+                                        "vocab.json"};
+
+std::string stored_name(const Parameter& parameter, const ExpertNames* names) {
+  const std::string prefix = fmt::format("model.layers.{}.", parameter.layer);
+  if (names == nullptr) return parameter.name;
+  if (parameter.name == prefix + "mlp.gate.weight") return prefix + names->router;
+  if (parameter.expert < 0) return parameter.name;
+  const bool up = parameter.name.ends_with(".up_proj.weight") && names->form != Form::kFused;
+  const bool down = parameter.name.ends_with(".down_proj.weight");
+  const std::string& pattern = down ? names->down : up ? names->up : names->gate;
+  return prefix + fmt::format(fmt::runtime(pattern), parameter.expert);
+}
+
+// The spelling under which most of the first sparse layer is found.
+const ExpertNames* find_names(const Model& model, const TensorFiles& files) {
+  const ExpertNames* best = nullptr;
+  int64_t most = -1;
+  for (const ExpertNames& names : model.spec().expert_names) {
+    const int64_t found = std::count_if(
+        model.parameters().begin(), model.parameters().end(), [&](const Parameter& parameter) {
+          return parameter.expert <= 0 && files.contains(stored_name(parameter, &names));
+        });
+    if (found > most) std::tie(best, most) = std::pair(&names, found);
+  }
+  return best;
+}
+
+void check_head_is_a_copy(const TensorFiles& files, const StoredTensor& embedding) {
+  const int64_t size = element_count(embedding.shape);
+  bool same = files.entries().at("lm_head.weight").shape == embedding.shape;
+  for (int64_t i = 0; same && i * Storage::kPiece < size; ++i) {
+    std::vector<float> head(piece(i, Storage::kPiece, size).size());
+    std::vector<float> table(head.size());
+    files.read("lm_head.weight", i * Storage::kPiece, head);
+    files.read(embedding.name, i * Storage::kPiece, table);
+    same = head == table;
+  }
+  if (!same) {
+    fail("{}: tie_word_embeddings is true, but lm_head.weight differs from {}",
+         files.folder().string(), embedding.name);
+  }
+}
+
+}  // namespace
+
+Storage::Storage(const Model& model) : model_(&model) {
+  const auto& names = model.spec().expert_names;
+  lay_out(names.empty() ? nullptr : &names.front());
+}
+
+Storage::Storage(const Model& model, const TensorFiles& files) : model_(&model) {
+  lay_out(find_names(model, files));
+  check(files);
+}
+
+void Storage::lay_out(const ExpertNames* names) {
+  const Parameters& parameters = model_->parameters();
+  std::map<std::string, std::vector<ParameterId>> parts_by_name;
+  for (ParameterId id = 0; id < std::ssize(parameters); ++id) {
+    parts_by_name[stored_name(parameters[id], names)].push_back(id);
+  }
+  places_.resize(parameters.size());
+  for (auto& [name, parts] : parts_by_name) {
+    std::stable_sort(parts.begin(), parts.end(), [&](ParameterId a, ParameterId b) {
+      return parameters[a].expert < parameters[b].expert;
+    });
+    const Parameter& first = parameters[parts.front()];
+    Shape shape = first.is_matrix() ? Shape{first.rows, first.cols} : Shape{first.cols};
+    if (first.expert >= 0 && names != nullptr && names->form != Form::kSeparate) {
+      const int64_t experts = model_->spec().moe.router.experts;
+      shape = {experts, first.rows * std::ssize(parts) / experts, first.cols};
+    }
+    for (int64_t i = 0; i < std::ssize(parts); ++i) {
+      places_[parts[i]] = {tensors_.size(), i * first.size()};
+    }
+    tensors_.push_back({name, shape, parts});
+  }
+}
+
+void Storage::check(const TensorFiles& files) const {
+  const std::string folder = files.folder().string();
+  std::set<std::string> expected;
+  for (const StoredTensor& tensor : tensors_) {
+    expected.insert(tensor.name);
+    if (!files.contains(tensor.name)) fail("{}: the tensor {} is missing", folder, tensor.name);
+    if (const Shape& shape = files.entries().at(tensor.name).shape; shape != tensor.shape) {
+      fail("{}: the tensor {} has shape {}, but config.json implies {}", folder, tensor.name,
+           format_shape(shape), format_shape(tensor.shape));
+    }
+  }
+  for (const auto& [name, entry] : files.entries()) {
+    // Old Llama files hold their RoPE frequencies, which follow from the config.
+    if (expected.contains(name) || name.ends_with("rotary_emb.inv_freq")) continue;
+    if (name != "lm_head.weight") {
+      fail("{}: the tensor {} is not part of the {} model that config.json describes", folder, name,
+           model_->spec().type);
+    }
+    check_head_is_a_copy(files, tensors_[places_[model_->embedding()].tensor]);
+  }
+}
+
+void Storage::read(const TensorFiles& files, ParameterId id, int64_t first,
+                   std::span<float> out) const {
+  const std::string& name = name_of(id);
+  files.read(name, places_[id].offset + first, out);
+  int64_t bad = 0;
+  for (const float value : out) bad += std::isfinite(value) ? 0 : 1;
+  if (bad > 0) fail("{}: the tensor {} holds NaN or infinity", files.folder().string(), name);
+}
+
+std::vector<TensorToWrite> Storage::to_write(const Source& source, bool bfloat16) const {
+  const Parameters& parameters = model_->parameters();
+  std::vector<TensorToWrite> tensors;
+  for (const StoredTensor& tensor : tensors_) {
+    const auto produce = [source, &parameters, &tensor](const auto& emit) {
+      std::vector<float> values;
+      for (const ParameterId id : tensor.parts) {
+        for (int64_t i = 0; i * kPiece < parameters[id].size(); ++i) {
+          values.resize(piece(i, kPiece, parameters[id].size()).size());
+          source(id, i * kPiece, values);
+          emit(values);
+        }
+      }
+    };
+    const bool narrowed = bfloat16 && parameters[tensor.parts.front()].role == Role::kMatrix;
+    tensors.push_back({tensor.name, tensor.shape, narrowed, produce});
+  }
+  return tensors;
+}
+
+void write_model_extras(const Path& folder, const Model& model, bool bfloat16,
+                        std::span<const Path> sources) {
+  // transformers loads the weights in the dtype that the config names.
+  Json config = Json::parse(model.config_text());
+  for (const char* key : {"dtype", "torch_dtype"}) {
+    if (config.contains(key)) config[key] = bfloat16 ? "bfloat16" : "float32";
+  }
+  write_json(folder / "config.json", config);
+
+  // The tokenizer comes whole from the first source that has one.
+  const auto tokenizer = std::find_if(sources.begin(), sources.end(), [](const Path& source) {
+    return fs::exists(source / "tokenizer.json") || fs::exists(source / "tokenizer_config.json");
+  });
+  for (const std::string name : kCompanionFiles) {
+    const bool generation = name == "generation_config.json";
+    if (!generation && tokenizer == sources.end()) continue;
+    const Path from = (generation ? sources.back() : *tokenizer) / name;
+    if (fs::exists(from)) write_file(folder / name, read_file(from));
+  }
+}
+
+void create_model(const Path& folder, const std::string& config_text, int64_t seed) {
+  const Model model(config_text, "the config");
+  const Random random(seed, Purpose::kInitialisation);
+  const auto initialise = [&](ParameterId id, int64_t first, std::span<float> out) {
+    const Parameter& parameter = model.parameters()[id];
+    if (parameter.is_matrix() && !parameter.starts_at_zero) {
+      random.normal(id, first, model.spec().initial_deviation, out);
+    } else {
+      std::fill(out.begin(), out.end(), parameter.role == Role::kGain ? 1.0F : 0.0F);
+    }
+  };
+  make_folder(folder);
+  write_tensors(folder, "model", Storage(model).to_write(initialise, false));
+  write_model_extras(folder, model, false, std::array{folder});
+}
+
+}  // namespace zerodrift

@@ -1,0 +1,63 @@
+// How a model's parameters lie in its safetensors files.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "io/safetensors.h"
+#include "model/model.h"
+
+namespace zerodrift {
+
+// A tensor in a file: these parameters, one after another.
+struct StoredTensor {
+  std::string name;
+  Shape shape;
+  std::vector<ParameterId> parts;
+};
+
+class Storage {
+ public:
+  // The layout that a new model of this architecture is saved in.
+  explicit Storage(const Model& model);
+  // The layout of `files`. Throws InputError, naming it, for a missing, extra or misshapen tensor.
+  Storage(const Model& model, const TensorFiles& files);
+
+  const std::vector<StoredTensor>& tensors() const { return tensors_; }
+  const std::string& name_of(ParameterId id) const { return tensors_[places_[id].tensor].name; }
+
+  // Reads a parameter's elements from `first` on. Throws InputError if one is not finite.
+  void read(const TensorFiles& files, ParameterId id, int64_t first, std::span<float> out) const;
+
+  // Fills its last argument with a parameter's elements, from the given one on.
+  using Source = std::function<void(ParameterId, int64_t, std::span<float>)>;
+  // With `bfloat16`, everything is narrowed but what the model keeps in FP32 in that mode.
+  std::vector<TensorToWrite> to_write(const Source& source, bool bfloat16) const;
+
+  // The most elements that are read or written at once.
+  static constexpr int64_t kPiece = int64_t{1} << 20;
+
+ private:
+  struct Place {
+    size_t tensor = 0;
+    int64_t offset = 0;
+  };
+
+  void lay_out(const ExpertNames* names);
+  void check(const TensorFiles& files) const;
+
+  const Model* model_;
+  std::vector<StoredTensor> tensors_;
+  std::vector<Place> places_;  // by ParameterId
+};
+
+// Writes config.json, with its dtype set, and copies the tokenizer's and generation files.
+void write_model_extras(const Path& folder, const Model& model, bool bfloat16,
+                        std::span<const Path> sources);
+
+// Writes a model with seeded random weights.
+void create_model(const Path& folder, const std::string& config_text, int64_t seed);
+
+}  // namespace zerodrift

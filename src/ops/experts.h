@@ -1,0 +1,42 @@
+// Routing tokens to experts and back. Both directions, forward and backward, are gathers.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "autograd/tape.h"
+
+namespace zerodrift {
+
+struct RouterRule {
+  int64_t experts = 0;
+  int64_t active = 0;  // K
+  RouterScores scores = RouterScores::kSoftmax;
+  float mass = 1;
+};
+
+// A slot is one of a token's K choices. Slots are sorted by expert, and stably, so each expert
+// sees its tokens in their order.
+struct Assignment {
+  int64_t active = 0;
+  std::vector<int32_t> experts;     // by slot
+  std::vector<int32_t> sorted_row;  // by slot
+  std::vector<int32_t> token;       // by sorted row
+  Segments segments;                // one per expert
+};
+
+struct Routes {
+  Var weights;  // [tokens, K]
+  std::shared_ptr<const Assignment> assignment;
+};
+
+// `bias` may be kNoParameter, and gets no gradient.
+Routes route(const Pass& pass, const Var& logits, ParameterId bias, const RouterRule& rule);
+
+// x's rows in sorted order.
+Var dispatch(const Pass& pass, const Var& x, const Routes& routes);
+
+// Each token's K expert outputs, weighted and added best first.
+Var combine(const Pass& pass, const Var& sorted, const Routes& routes);
+
+}  // namespace zerodrift

@@ -1,0 +1,96 @@
+#include "ops/linear.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace zerodrift {
+namespace {
+
+void append_products(const Pass& pass, const Linear& linear, const Tensor& x, const Tensor& y,
+                     std::vector<Product>& products) {
+  for (const Segment& segment : *pass.segments) {
+    if (segment.rows.empty()) continue;
+    products.push_back({x.slice(segment.rows), &pass.weights[linear.weight + segment.expert].matrix,
+                        y.slice(segment.rows),
+                        linear.bias == kNoParameter
+                            ? Tensor()
+                            : pass.weights[linear.bias + segment.expert].vector});
+  }
+}
+
+void append_terms(const Pass& pass, const Linear& linear, const Tensor& x, const Tensor& dy,
+                  std::vector<GradientTerm>& terms) {
+  for (const Segment& segment : *pass.segments) {
+    const Tensor rows = dy.slice(segment.rows);
+    if (x)
+      terms.push_back({linear.weight + segment.expert, rows, x.slice(segment.rows), segment.runs});
+    if (linear.bias != kNoParameter) {
+      terms.push_back({linear.bias + segment.expert, Tensor(), rows, segment.runs});
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<Var> linear(const Pass& pass, const Var& x, std::span<const Linear> linears,
+                        Precision precision) {
+  const int64_t rows = x.value.rows();
+  std::vector<Var> outputs;
+  std::vector<GradientSlot> slots;
+  std::vector<Product> products;
+  for (const Linear& one : linears) {
+    outputs.push_back(pass.track(pass.device.empty(rows, pass.weights[one.weight].matrix.outputs)));
+    slots.push_back(outputs.back().gradient);
+    append_products(pass, one, x.value, outputs.back().value, products);
+  }
+  pass.device.linear(products, precision);
+  if (pass.tape == nullptr) return outputs;
+
+  // Only a weight's gradient needs the input.
+  const bool trained = std::any_of(linears.begin(), linears.end(), [&](const Linear& one) {
+    return pass.gradients->trains(one.weight);
+  });
+  pass.tape->record([pass, slots, rows, cols = x.value.cols(), input = trained ? x.value : Tensor(),
+                     dx_slot = x.gradient, linears = std::vector(linears.begin(), linears.end())] {
+    Tensor dx = pass.device.empty(rows, cols);
+    std::vector<GradientTerm> terms;
+    for (size_t i = 0; i < linears.size(); ++i) {
+      const Tensor dy = Pass::take(slots[i]);
+      std::vector<Product> backward;
+      append_products(pass, linears[i], dx, dy, backward);
+      pass.device.linear_backward(backward, i > 0);
+      append_terms(pass, linears[i], input, dy, terms);
+    }
+    pass.gradients->accumulate(terms);
+    pass.add_gradient(dx_slot, std::move(dx));
+  });
+  return outputs;
+}
+
+Tensor embed(const Pass& pass, ParameterId table, Indices tokens) {
+  const Packed& matrix = pass.weights[table].matrix;
+  Tensor rows = pass.device.empty(std::ssize(tokens), matrix.inputs);
+  pass.device.lookup(matrix, tokens, rows);
+  return rows;
+}
+
+void embed_backward(Gradients& gradients, ParameterId table, Indices tokens, const Tensor& dy,
+                    int32_t skipped) {
+  std::vector<int32_t> rows(tokens.size());
+  std::iota(rows.rbegin(), rows.rend(), 0);
+  std::stable_sort(rows.begin(), rows.end(),
+                   [&](int32_t a, int32_t b) { return tokens[a] < tokens[b]; });
+  RowLists lists;
+  for (const int32_t row : rows) {
+    if (tokens[row] == skipped) continue;
+    if (lists.targets.empty() || lists.targets.back() != tokens[row]) {
+      lists.targets.push_back(tokens[row]);
+      lists.offsets.push_back(static_cast<int32_t>(lists.sources.size()));
+    }
+    lists.sources.push_back(row);
+  }
+  lists.offsets.push_back(static_cast<int32_t>(lists.sources.size()));
+  gradients.accumulate_rows(table, dy, lists);
+}
+
+}  // namespace zerodrift

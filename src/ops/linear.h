@@ -1,0 +1,33 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "autograd/tape.h"
+
+namespace zerodrift {
+
+// For routed experts these are expert 0's parameters, and expert e's follow at id + e.
+struct Linear {
+  ParameterId weight = kNoParameter;
+  ParameterId bias = kNoParameter;
+};
+
+// x W^T + bias for each of `linears`, in one launch. Each of the pass's segments uses its own
+// expert's weight.
+std::vector<Var> linear(const Pass& pass, const Var& x, std::span<const Linear> linears,
+                        Precision precision);
+
+inline Var linear(const Pass& pass, const Var& x, const Linear& one, Precision precision) {
+  return linear(pass, x, std::span(&one, 1), precision).front();
+}
+
+// Rows of an embedding. It records nothing: its gradient is taken once a whole group's rows have
+// theirs, by embed_backward.
+Tensor embed(const Pass& pass, ParameterId table, Indices tokens);
+
+// Adds one group's rows of dy to the rows of their tokens. `skipped` gets no gradient.
+void embed_backward(Gradients& gradients, ParameterId table, Indices tokens, const Tensor& dy,
+                    int32_t skipped);
+
+}  // namespace zerodrift

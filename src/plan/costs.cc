@@ -1,0 +1,184 @@
+#include "plan/costs.h"
+
+#include <algorithm>
+
+#include "plan/counting_device.h"
+
+namespace zerodrift {
+namespace {
+
+constexpr int64_t kFloat = sizeof(float);
+
+// Runs stages on one tile of rows. Everything that they allocate is in proportion to the rows.
+class Probe {
+ public:
+  explicit Probe(const Model& model)
+      : gradients_(device_, model.parameters(), kNoParameter),
+        rope_table_(model.rope_table(device_, 1)),
+        input_(device_.empty(kQueryTile, model.spec().hidden)) {
+    for (const Parameter& parameter : model.parameters()) {
+      weights_.push_back({{nullptr, parameter.rows, parameter.cols},
+                          parameter.is_matrix() ? Tensor() : device_.empty(1, parameter.cols)});
+    }
+    rows_.append(std::vector<int32_t>(kQueryTile), 0, &page_);
+    // The keys and their gradients are counted apart, so they are made here.
+    const Tensor sums =
+        device_.empty(kQueryTile, model.spec().heads.kv_heads * model.spec().heads.head_dim);
+    keys_ = {model.empty_cache(device_, 1),
+             std::make_shared<LayerKeys::Sums>(LayerKeys::Sums{kQueryTile, sums, sums})};
+  }
+
+  LayerContext context() const { return {rows_, rope_table_, keys_}; }
+
+  // With `in_place`, the output becomes its own gradient.
+  template <class Stage, class Run>
+  Stage measure(const Run& run, bool in_place = false) {
+    const int64_t base = device_.memory_use().live;
+    const auto per_row = [&](int64_t bytes) { return ceil_div(bytes - base, kQueryTile); };
+    Pass pass{device_, weights_, Precision::kFloat32, one_segment(kQueryTile, {{{0, kQueryTile}}})};
+    Stage stage;
+    device_.reset_peak();
+    run(pass, Var{input_});
+    stage.forward = per_row(device_.memory_use().peak);
+
+    Tape tape;
+    pass.tape = &tape;
+    pass.gradients = &gradients_;
+    Var y = run(pass, pass.track(input_));
+    const Tensor shape({}, y.value.rows(), y.value.cols());
+    if (in_place) *y.gradient = y.value;
+    y.value = {};
+    stage.tape = per_row(device_.memory_use().live);
+    if (!in_place) *y.gradient = device_.empty_like(shape);
+    tape.backward();
+    stage.backward = per_row(device_.memory_use().peak);
+    return stage;
+  }
+
+ private:
+  CountingDevice device_;
+  Gradients gradients_;
+  Weights weights_;
+  Tensor rope_table_;
+  Tensor input_;
+  int32_t page_ = 0;
+  TokenRows rows_;
+  LayerKeys keys_;
+};
+
+}  // namespace
+
+int64_t Workload::pages(int64_t sequences_of_a_group) const {
+  // A shorter prompt can leave its completions one page more, and the learner may feed one token
+  // more than the sampler.
+  const int64_t own =
+      ceil_div(std::min(prompt_length, kPageSize - 1) + completion_length, kPageSize);
+  return ceil_div(prompt_length, kPageSize) + sequences_of_a_group * own;
+}
+
+Costs::Costs(const Model& model)
+    : model_(model),
+      row_bytes_(model.spec().hidden * kFloat),
+      page_bytes_(model.spec().heads.page_floats() * kFloat),
+      rope_bytes_(2 * std::ssize(model.spec().rope.frequencies) * kFloat) {
+  Probe probe(model);
+  entry_ =
+      probe.measure<Stage>([&](const Pass& pass, const Var& x) { return model.enter(pass, x); });
+  for (int64_t l = 0; l < model.layers(); ++l) {
+    layers_.push_back(probe.measure<Stage>(
+        [&](const Pass& pass, const Var& x) { return model.layer(pass, l, x, probe.context()); }));
+  }
+  head_ = probe.measure<Stage>(
+      [&](const Pass& pass, const Var& x) { return model.logits(pass, x); }, true);
+  for (ParameterId id = 0; id < std::ssize(model.parameters()); ++id) {
+    const Parameter& parameter = model.parameters()[id];
+    if (!parameter.trained || (id == model.embedding() && id != model.head())) continue;
+    (parameter.layer >= 0 ? layers_[parameter.layer] : head_).trained += parameter.size() * kFloat;
+  }
+}
+
+// Of the largest micro-batch.
+struct Costs::Sizes {
+  int64_t rows;
+  int64_t chunk_rows;
+  int64_t tokens;
+  int64_t head_rows;
+  int64_t stream;  // bytes of the residual stream
+  int64_t keys;    // bytes of one layer's keys and values
+  int64_t rope;
+  bool split;
+};
+
+Costs::Sizes Costs::sizes(const Workload& work, const WorkLimits& limits) const {
+  const int64_t groups = std::min(limits.merged_groups, work.groups);
+  const int64_t rows =
+      std::max(work.group_rows(), std::min(groups * work.group_rows(), limits.chunk_rows));
+  const int64_t tokens = std::min(rows, groups * work.group_tokens());
+  return {.rows = rows,
+          .chunk_rows = std::min(rows, limits.chunk_rows),
+          .tokens = tokens,
+          .head_rows = std::min(tokens, limits.head_rows),
+          .stream = rows * row_bytes_,
+          .keys = groups * work.pages(work.generations) * page_bytes_,
+          .rope = (work.prompt_length + work.completion_length) * rope_bytes_,
+          .split = rows > limits.chunk_rows};
+}
+
+int64_t Costs::widest_forward() const {
+  int64_t widest = entry_.forward;
+  for (const Stage& layer : layers_) widest = std::max(widest, layer.forward);
+  return widest;
+}
+
+int64_t Costs::learning(const Workload& work, const WorkLimits& limits) const {
+  const Sizes s = sizes(work, limits);
+  const int64_t key_gradients = s.rows * page_bytes_ / kPageSize;
+  // A split group carries a partial and an open chain, and keeps the stream's gradient whole.
+  const auto splitting = [&](const Stage& stage) {
+    return s.split ? 2 * stage.trained + s.stream : 0;
+  };
+
+  int64_t kept = 0;  // by the layers below the one at work
+  int64_t peak = s.stream + s.chunk_rows * entry_.backward + (s.split ? s.stream : 0);
+  for (int64_t l = 0; l < model_.layers(); ++l) {
+    const Stage& layer = layers_[l];
+    const bool taped = l >= model_.layers() - limits.taped_layers;
+    const int64_t other_tapes = taped ? (s.rows - s.chunk_rows) * layer.tape : 0;
+    kept += s.stream;
+    // A recomputed layer holds its output's gradient while it runs forward again.
+    const int64_t waiting = taped || s.split ? 0 : s.stream;
+    peak = std::max(peak, kept + other_tapes + s.chunk_rows * layer.backward + s.keys +
+                              key_gradients + waiting + splitting(layer));
+    if (taped) kept += s.rows * layer.tape + s.keys;
+  }
+
+  int64_t carried = 0;
+  if (work.group_tokens() > limits.head_rows) {
+    carried = head_.trained * (limits.head_rows >= kChainLength ? 1 : 2);
+  }
+  const int64_t head =
+      s.tokens * row_bytes_ + s.head_rows * (row_bytes_ + head_.backward) + carried;
+  return s.rope + std::max(peak, kept + s.stream + head);
+}
+
+int64_t Costs::scoring(const Workload& work, const WorkLimits& limits) const {
+  const Sizes s = sizes(work, limits);
+  const int64_t layer = s.keys + s.chunk_rows * widest_forward() + (s.split ? s.stream : 0);
+  return s.rope + s.stream + std::max(layer, s.head_rows * (row_bytes_ + head_.forward));
+}
+
+int64_t Costs::sampling(const Workload& work, const WorkLimits& limits) const {
+  const int64_t running =
+      std::min(limits.running_sequences, work.sampled_groups * work.generations);
+  const int64_t rows =
+      std::min(limits.chunk_rows, std::max(running, work.sampled_groups * work.prompt_length));
+  const int64_t layer = rows * (row_bytes_ + widest_forward());
+  const int64_t head = std::min(running, limits.head_rows) * (row_bytes_ + head_.forward);
+  const int64_t last_rows = (running + std::min(running + 1, work.sampled_groups)) * row_bytes_;
+  return (work.prompt_length + work.completion_length) * rope_bytes_ + last_rows +
+         std::max(layer, head);
+}
+
+int64_t Costs::kv_cache(int64_t pages) const { return pages * page_bytes_ * model_.layers(); }
+
+}  // namespace zerodrift

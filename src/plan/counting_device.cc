@@ -1,0 +1,60 @@
+#include "plan/counting_device.h"
+
+#include <algorithm>
+
+namespace zerodrift {
+
+Buffer CountingDevice::allocate(int64_t bytes) {
+  use_.live += bytes;
+  use_.peak = std::max(use_.peak, use_.live);
+  return {&nowhere_, [this, bytes](std::byte*) { use_.live -= bytes; }};
+}
+
+std::string CountingDevice::name() const { return "counting"; }
+
+void CountingDevice::route(const Routing& routing, Precision /*precision*/) {
+  for (int64_t slot = 0; slot < std::ssize(routing.experts); ++slot) {
+    routing.experts[slot] = static_cast<int32_t>(slot % routing.logits.cols());
+  }
+}
+
+// NOLINTBEGIN(readability-named-parameter)
+int64_t CountingDevice::packed_bytes(int64_t, int64_t, Precision) const { return {}; }
+void CountingDevice::pack(std::span<const Packing>) {}
+void CountingDevice::lookup(const Packed&, Indices, const Tensor&) {}
+void CountingDevice::linear(std::span<const Product>, Precision) {}
+void CountingDevice::linear_backward(std::span<const Product>, bool) {}
+void CountingDevice::outer_sum(std::span<const OuterSum>) {}
+void CountingDevice::add(const Tensor&, float, const Tensor&, const Tensor&, Precision) {}
+void CountingDevice::rms_norm(const Norm&, const Tensor&, Precision) {}
+void CountingDevice::rms_norm_backward(const Norm&, const Tensor&, const Tensor&, const Tensor&) {}
+void CountingDevice::gate(const Gate&, const Tensor&, Precision) {}
+void CountingDevice::gate_backward(const Gate&, const Tensor&, const Tensor&, const Tensor&) {}
+void CountingDevice::rotate(const Rotation&, const Tensor&, const Tensor&, Precision) {}
+void CountingDevice::reject(const Rejection&, const Tensor&, Precision) {}
+void CountingDevice::reject_backward(const Rejection&, const Tensor&, const Tensor&,
+                                     const Tensor&) {}
+void CountingDevice::store_kv(const Tensor&, const Tensor&, std::span<const KvSlot>,
+                              const KvCache&) {}
+void CountingDevice::attend(const Attention&, Precision) {}
+void CountingDevice::attend_backward(const Attention&, const AttentionGradients&) {}
+void CountingDevice::route_backward(const Routing&, const Tensor&, const Tensor&) {}
+void CountingDevice::softmax_mean(const Tensor&, const Tensor&, const Tensor&, const Tensor&) {}
+void CountingDevice::combine(const Combination&, const Tensor&, Precision) {}
+void CountingDevice::combine_backward(const Combination&, const Tensor&, const Tensor&,
+                                      const Tensor&) {}
+void CountingDevice::add_rows(const Tensor&, const RowLists&, const Tensor&) {}
+void CountingDevice::sample(const Tensor&, const Filter&, std::span<const double>,
+                            std::span<TokenScore>) {}
+void CountingDevice::score(const Tensor&, const Filter&, Indices, std::span<TokenScore>) {}
+void CountingDevice::score_backward(const Tensor&, const Filter&, std::span<const TokenScore>,
+                                    std::span<const ScoreGradient>) {}
+std::vector<Digest> CountingDevice::leaf_digests(std::span<const Tensor>) { return {}; }
+std::vector<double> CountingDevice::leaf_squares(std::span<const Tensor>) { return {}; }
+std::vector<double> CountingDevice::try_adamw(const AdamStep&, std::span<const AdamTensors>) {
+  return {};
+}
+void CountingDevice::adamw(const AdamStep&, std::span<const AdamTensors>) {}
+// NOLINTEND(readability-named-parameter)
+
+}  // namespace zerodrift

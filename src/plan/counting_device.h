@@ -1,0 +1,30 @@
+#pragma once
+
+#include <memory>
+
+#include "kernels/device.h"
+
+namespace zerodrift {
+
+// A device that computes nothing and owns nothing, and counts what would have been allocated.
+// Running the real layers on it tells the planner what they cost. Its routers deal tokens to the
+// experts in turn.
+class CountingDevice : public Device {
+ public:
+  Buffer allocate(int64_t bytes) override;
+  void limit_memory(int64_t /*bytes*/) override {}
+  MemoryUse memory_use() const override { return use_; }
+  void reset_peak() { use_.peak = use_.live; }
+  void upload(std::span<const float> /*from*/, const Tensor& /*to*/) override {}
+  void download(const Tensor& /*from*/, std::span<float> /*to*/) override {}
+  void copy(const Tensor& /*from*/, const Tensor& /*to*/) override {}
+  void clear(const Tensor& /*tensor*/) override {}
+
+#include "kernels/kernel_list.inc"
+
+ private:
+  MemoryUse use_;
+  std::byte nowhere_{};
+};
+
+}  // namespace zerodrift

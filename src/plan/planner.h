@@ -1,0 +1,67 @@
+// Chooses how to cut work up so that it fits in memory, before any of it is done.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "plan/costs.h"
+
+namespace zerodrift {
+
+struct MemoryPlan {
+  WorkLimits limits;
+  std::vector<std::pair<std::string, int64_t>> parts;  // they add up to the peak
+  int64_t peak = 0;         // of the process; if it does not fit, the least that would do
+  int64_t tensor_peak = 0;  // the part of it that the device allocates
+  int64_t limit = 0;        // max_memory, or what the machine has free
+  bool stated_limit = false;
+
+  bool fits() const { return peak <= limit; }
+  // Throws InputError if it does not fit.
+  void check() const;
+  // Checks, and then holds the device to a stated limit.
+  void enforce(Device& device) const;
+};
+
+enum class Task : uint8_t { kGenerate, kScore };
+
+// The workload of a training run whose longest prompt has this length.
+Workload training_workload(const Options& options, int64_t prompt_length);
+
+// The workload of scoring these groups. Throws InputError for a token that cannot be scored.
+Workload checked_workload(std::span<const Group> groups, const ModelSpec& spec,
+                          const Filter& filter);
+
+class Planner {
+ public:
+  // Made before the weights load: it notes what the process holds without them.
+  Planner(const Model& model, const Device& device, const Options& options);
+
+  MemoryPlan training(const Options& options, const Workload& work) const;
+  // For loading the model without training it.
+  MemoryPlan loading() const;
+  // For one call, beside the `held` bytes that the device has allocated.
+  MemoryPlan inference(Task task, const Options& options, const Workload& work, int64_t held) const;
+
+ private:
+  int64_t snapshot_bytes(bool trained_only) const;
+  int64_t widest_parameter() const;
+  MemoryPlan start(const Workload& work) const;
+  WorkLimits fit_sweep(const Options& options, const Workload& work, int64_t room,
+                       bool learning) const;
+  void fit_sampler(const Options& options, const Workload& work, int64_t room,
+                   WorkLimits& limits) const;
+
+  const Model& model_;
+  const Device& device_;
+  Costs costs_;
+  Precision precision_;
+  int64_t threads_;
+  int64_t process_bytes_;
+  int64_t limit_;
+  bool stated_limit_;
+};
+
+}  // namespace zerodrift

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "model/storage.h"
+
+namespace zerodrift {
+
+// The FP32 weights, and their digest. A parameter that has never been given a tensor stays in the
+// model's files and takes no memory. Not thread-safe.
+class Master {
+ public:
+  Master(Device& device, const Model& model, const Path& folder);
+
+  const Storage& storage() const { return storage_; }
+
+  // Absent while the parameter is only in the files.
+  const Tensor& held(ParameterId id) const { return tensors_[id]; }
+  // The held tensor, or else a temporary one.
+  Tensor value(ParameterId id) const;
+  void hold(ParameterId id, Tensor tensor) { tensors_[id] = std::move(tensor); }
+
+  // Whether every element is known to be a BF16 value.
+  bool fits_bfloat16(ParameterId id) const;
+
+  // Notes that these parameters now have these values.
+  void rehash(std::span<const ParameterId> ids, std::span<const Tensor> values);
+  // Over names, shapes and contents, in name order.
+  Digest digest() const;
+  Digest digest_of(ParameterId id) const { return digests_[id]; }
+
+  void write(const Path& folder, bool bfloat16) const;
+
+ private:
+  Device& device_;
+  const Model& model_;
+  TensorFiles files_;
+  Storage storage_;
+  std::vector<Tensor> tensors_;
+  std::vector<Digest> digests_;
+};
+
+// The trained parameters, in name order: the order of every fold over a whole model.
+std::vector<ParameterId> trained_in_name_order(const Parameters& parameters);
+
+// Streams a parameter's worth of elements from files into `tensor`.
+void read_tensor(Device& device, const Storage& storage, const TensorFiles& files, ParameterId id,
+                 const Tensor& tensor);
+
+}  // namespace zerodrift

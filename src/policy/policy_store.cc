@@ -1,0 +1,150 @@
+#include "policy/policy_store.h"
+
+#include <utility>
+
+namespace zerodrift {
+
+Precision packed_precision(const Parameter& parameter, Precision mode) {
+  return parameter.role == Role::kMatrix ? mode : Precision::kFloat32;
+}
+
+PolicyStore::PolicyStore(std::shared_ptr<Device> device, const Model& model, const Path& folder,
+                         Precision precision, bool training)
+    : device_(std::move(device)),
+      model_(model),
+      precision_(precision),
+      sources_{std::filesystem::absolute(folder)},
+      master_(*device_, model_, folder) {
+  const Parameters& parameters = model_.parameters();
+  Snapshot& first = live_->snapshot;
+  for (ParameterId id = 0; id < std::ssize(parameters); ++id) {
+    if (training && parameters[id].trained) master_.hold(id, master_.value(id));
+    // BF16 files lose nothing by staying narrow, whatever the mode.
+    first.weights.push_back(empty_weight(id, master_.fits_bfloat16(id)));
+  }
+  for (ParameterId id = 0; id < std::ssize(parameters); ++id) {
+    const Tensor value = master_.value(id);
+    fill({&id, 1}, {&value, 1}, first.weights);
+  }
+  first.digest = master_.digest();
+  first.precision = precision;
+}
+
+Weight PolicyStore::empty_weight(ParameterId id, bool narrow) const {
+  const Parameter& parameter = model_.parameters()[id];
+  if (!parameter.is_matrix()) return {Packed(), device_->empty(1, parameter.cols)};
+  const Precision mode = narrow ? Precision::kBfloat16 : precision_;
+  return {device_->empty_packed(parameter.rows, parameter.cols, packed_precision(parameter, mode))};
+}
+
+void PolicyStore::fill(std::span<const ParameterId> ids, std::span<const Tensor> values,
+                       const Weights& weights) {
+  std::vector<Packing> packings;
+  for (size_t i = 0; i < ids.size(); ++i) {
+    const Weight& weight = weights[ids[i]];
+    if (weight.vector) {
+      device_->copy(values[i], weight.vector);
+    } else {
+      packings.push_back({values[i], weight.matrix});
+    }
+  }
+  device_->pack(packings);
+  master_.rehash(ids, values);
+}
+
+std::shared_ptr<const Snapshot> PolicyStore::snapshot() const {
+  std::unique_lock lock(state_mutex_);
+  const std::shared_ptr<Slot> slot = live_;
+  ++slot->holders;
+  lock.unlock();
+  return {&slot->snapshot, [this, slot](const Snapshot*) {
+            const std::lock_guard releasing(state_mutex_);
+            if (--slot->holders > 0) return;
+            if (slot != live_) {
+              slot->snapshot.weights.clear();
+              old_version_held_ = false;
+            }
+            released_.notify_all();
+          }};
+}
+
+int64_t PolicyStore::version() const {
+  return with_version([](int64_t version) { return version; });
+}
+
+Digest PolicyStore::digest() const {
+  const std::lock_guard lock(state_mutex_);
+  return live_->snapshot.digest;
+}
+
+Digest PolicyStore::apply_weight_update(
+    int64_t version, const std::function<PreparedUpdate(const Master&)>& prepare) {
+  const std::lock_guard lock(update_mutex_);
+  if (updating_) fail("apply_weight_update was called from inside an update");
+  if (const int64_t live = this->version(); version <= live) {
+    throw VersionTaken(fmt::format("version {} is not above the live version {}", version, live));
+  }
+  updating_ = true;
+  const std::shared_ptr<void> done(nullptr, [this](void*) { updating_ = false; });
+  publish(version, prepare(master_));
+  return digest();
+}
+
+void PolicyStore::publish(int64_t version, const PreparedUpdate& update) {
+  std::unique_lock lock(state_mutex_);
+  released_.wait(lock, [&] { return live_->holders == 0 || !old_version_held_; });
+
+  // Unchanged weights are shared with the live version. Changed ones are written over in place if
+  // nobody else can see them.
+  const bool held = live_->holders > 0;
+  auto next = std::make_shared<Slot>(Slot{live_->snapshot});
+  for (const ParameterId id : update.changed) {
+    Weight& weight = next->snapshot.weights[id];
+    const bool ours =
+        weight.matrix.buffer.use_count() == 2 &&
+        weight.matrix.precision == packed_precision(model_.parameters()[id], precision_);
+    if (held || !ours) weight = empty_weight(id, false);
+  }
+  std::vector<Tensor> values(update.changed.size());
+
+  // Nothing from here on can fail.
+  update.commit(master_);
+  for (size_t i = 0; i < values.size(); ++i) values[i] = master_.held(update.changed[i]);
+  fill(update.changed, values, next->snapshot.weights);
+  next->snapshot.version = version;
+  next->snapshot.digest = master_.digest();
+  live_ = std::move(next);
+  old_version_held_ = old_version_held_ || held;
+}
+
+void PolicyStore::restore(const Path& folder, int64_t version, const std::string& digest) {
+  const std::lock_guard lock(update_mutex_);
+  const TensorFiles files(folder, "model");
+  const Storage storage(model_, files);
+  // A first pass finds the digest and changes nothing.
+  Master stored(*device_, model_, folder);
+  std::vector<ParameterId> changed;
+  for (ParameterId id = 0; id < std::ssize(model_.parameters()); ++id) {
+    const Tensor value = stored.value(id);
+    stored.rehash({&id, 1}, {&value, 1});
+    if (stored.digest_of(id) != master_.digest_of(id)) changed.push_back(id);
+  }
+  if (stored.digest().hex() != digest) {
+    fail("the weights in {} have the digest {}, not the recorded {}", folder.string(),
+         stored.digest().hex(), digest);
+  }
+  for (const ParameterId id : changed) master_.hold(id, master_.value(id));
+  publish(version, {changed, [&](Master& master) {
+                      for (const ParameterId id : changed) {
+                        read_tensor(*device_, storage, files, id, master.held(id));
+                      }
+                    }});
+}
+
+void PolicyStore::save(const Path& folder, bool bfloat16) const {
+  make_folder(folder);
+  with_master([&](const Master& master) { master.write(folder, bfloat16); });
+  write_model_extras(folder, model_, bfloat16, sources_);
+}
+
+}  // namespace zerodrift

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+
+#include "rollout/cache.h"
+#include "rollout/reward_worker.h"
+
+namespace zerodrift {
+
+// Which update uses which rollouts. Steps here count the updates made so far.
+struct RolloutSchedule {
+  // Throws InputError if the options do not fit together.
+  explicit RolloutSchedule(const Options& options);
+
+  int64_t batch_of(int64_t step) const { return step / interval; }
+  int64_t first_step_of(int64_t batch) const { return batch * interval; }
+  Range groups_of(int64_t step) const {
+    return Range{0, groups_per_step}.shifted(step % interval % slices * groups_per_step);
+  }
+
+  int64_t groups_per_step;
+  int64_t slices;
+  int64_t interval;
+  int64_t ahead;
+  int64_t max_lag;
+};
+
+struct RolloutSource {
+  std::function<std::vector<Group>(int64_t batch)> prompts;
+  std::function<Scores(const Rollout&, int64_t step)> reward;
+};
+
+// Samples, gates and scores batches on a fixed schedule: batch n is sampled just before the first
+// update on batch n - ahead, by the version that is live then. Sampling has all the engine's
+// threads to itself; rewards run beside both sampling and learning.
+class RolloutPipeline {
+ public:
+  // Batches that no step before `total_steps` uses are sampled, in case the run is extended, but
+  // not scored.
+  RolloutPipeline(const PolicyStore& policy, const Options& options, const WorkLimits& limits,
+                  RolloutSource source, int64_t total_steps, const StopFlag& stop);
+
+  const RolloutSchedule& schedule() const { return schedule_; }
+  RolloutCache& cache() { return cache_; }
+
+  // The scored, fresh batch for this step. Stale ones are sampled again, a few times at most.
+  std::shared_ptr<Batch> batch_for(int64_t step);
+
+  void await_rewards();
+  // The batches that this step or a later one will use. Unfinished scores are left out.
+  Json state(int64_t step);
+  void restore(const Json& state);
+  // Has the restored batches scored anew.
+  void forget_rewards();
+
+ private:
+  struct InFlight {
+    std::shared_ptr<Batch> batch;
+    std::shared_future<Scores> scores;
+  };
+
+  void generate(int64_t index);
+  void start_scoring();
+  void await(InFlight& flight);
+
+  const PolicyStore& policy_;
+  const Options& options_;
+  WorkLimits limits_;
+  RolloutSource source_;
+  RolloutSchedule schedule_;
+  int64_t total_steps_;
+  const StopFlag& stop_;
+  RolloutCache cache_;
+  std::map<int64_t, InFlight> in_flight_;
+  RewardWorker worker_;  // last, so that its call ends before anything that it uses does
+};
+
+}  // namespace zerodrift

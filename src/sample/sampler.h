@@ -1,0 +1,19 @@
+#pragma once
+
+#include <vector>
+
+#include "policy/runtime.h"
+
+namespace zerodrift {
+
+// Group i's tokens are drawn from the random stream (seed, batch, first_prompt + i).
+struct Stream {
+  int64_t batch = 0;
+  int64_t first_prompt = 0;
+};
+
+// Gives each group, which comes with its row and prompt, `num_generations` completions.
+Rollout sample(const Runtime& runtime, const Options& options, std::vector<Group> groups,
+               Stream stream);
+
+}  // namespace zerodrift

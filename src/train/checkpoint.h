@@ -1,0 +1,27 @@
+#pragma once
+
+#include "train/run_record.h"
+#include "train/stepper.h"
+
+namespace zerodrift {
+
+// A checkpoint is a model folder with more files. Its state.json lists them all with checksums.
+struct Checkpoint {
+  // Checks every file. Throws InputError, naming the one that is missing or damaged.
+  static Checkpoint open(const Path& folder);
+
+  static void write(const Path& folder, const RunRecord& record, const PolicyStore& policy,
+                    Stepper& stepper, const Json& log_sizes);
+
+  // Publishes the stored version, verified by its digest, and sets the stepper to go on from it.
+  void load(PolicyStore& policy, Stepper& stepper) const;
+
+  int64_t step() const { return state.at("counters").at("step"); }
+  std::string digest() const { return state.at("weights_digest"); }
+
+  Path folder;
+  Json state;
+  RunRecord record;
+};
+
+}  // namespace zerodrift

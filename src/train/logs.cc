@@ -1,0 +1,160 @@
+#include "train/logs.h"
+
+#include <algorithm>
+
+namespace zerodrift {
+namespace {
+
+namespace fs = std::filesystem;
+
+// A line whose `leading` fields come first and in their order, for the reader's eye.
+std::string ordered_line(std::initializer_list<std::pair<const char*, Json>> leading, Json rest) {
+  std::string line;
+  for (const auto& [key, value] : leading) {
+    line += fmt::format("{}\"{}\":{}", line.empty() ? "{" : ",", key, json_line(value));
+    rest.erase(key);
+  }
+  return line + (rest.empty() ? "}" : "," + json_line(rest).substr(1));
+}
+
+std::string metrics_line(const StepResult& result) {
+  const Batch& batch = *result.graded.batch;
+  Json values = batch.scores.value().metrics;
+  values.update(Json(result.lesson.metrics.values()));
+  for (const char* count : {"num_tokens", "policy_lag", "rollouts_dropped"}) {
+    values[count] = values[count].get<int64_t>();
+  }
+  return ordered_line({{"step", result.step},
+                       {"policy_version", result.policy_version},
+                       {"rollout_version", batch.rollout.policy_version},
+                       {"weights_digest", result.weights_digest}},
+                      values);
+}
+
+// A line's step is the first that trains on its group.
+void write_rollouts(File& file, const StepResult& result, const RolloutSchedule& schedule) {
+  const Batch& batch = *result.graded.batch;
+  const Scores& scores = batch.scores.value();
+  size_t i = 0;
+  for (int64_t g = 0; g < std::ssize(batch.rollout.groups); ++g) {
+    const Group& group = batch.rollout.groups[g];
+    const int64_t slices_later = (g - result.groups.begin) / schedule.groups_per_step;
+    std::string lines;
+    for (size_t c = 0; c < group.completions.size(); ++c, ++i) {
+      const Completion& completion = group.completions[c];
+      Json rest =
+          scores.notes.empty() ? Json::object() : parse_json(scores.notes[i], "a reward's note");
+      rest.update({{"prompt_ids", group.prompt},
+                   {"completion_ids", completion.tokens},
+                   {"logprobs", completion.logprobs}});
+      Json rewards;
+      for (const Reward& reward : scores.rewards)
+        rewards[reward.name] = json_or_null(reward.values[i]);
+      lines += ordered_line({{"step", result.step + std::max<int64_t>(slices_later, 0)},
+                             {"batch", batch.index},
+                             {"group", g},
+                             {"policy_version", batch.rollout.policy_version},
+                             {"weights_digest", batch.rollout.weights_digest},
+                             {"row", group.row},
+                             {"reward", json_or_null(result.graded.rewards[i])},
+                             {"rewards", rewards},
+                             {"advantage", result.graded.advantages[g][c]},
+                             {"finish_reason", completion.finished ? "stop" : "length"}},
+                            rest);
+      lines += '\n';
+    }
+    file.write(lines);
+  }
+}
+
+// Calls visit(line, its offset) from `offset` on, while it returns true.
+template <class Visit>
+void read_lines(const Path& path, int64_t offset, const Visit& visit) {
+  std::ifstream in(path, std::ios::binary);
+  in.seekg(offset);
+  for (std::string text; std::getline(in, text) && !in.eof(); offset += std::ssize(text) + 1) {
+    const std::string source = fmt::format("the line at byte {} of {}", offset, path.string());
+    try {
+      if (!visit(parse_json(text, source), offset)) return;
+    } catch (const Json::exception& error) {
+      fail("{} is damaged: {}", source, error.what());
+    }
+  }
+}
+
+}  // namespace
+
+std::string LogWriter::append(const StepResult& result, const RolloutSchedule& schedule) {
+  if (result.first_use) {
+    File file(folder_ / kRolloutsLog, File::Mode::kAppend);
+    write_rollouts(file, result, schedule);
+  }
+  if (const RouterTotals& routers = result.lesson.routers; routers.decisions > 0) {
+    auto load = routers.load;
+    std::erase_if(load, [](const auto& layer) { return layer.empty(); });
+    File(folder_ / kExpertsLog, File::Mode::kAppend)
+        .write(ordered_line({{"step", result.step}}, {{"load", load}}) + "\n");
+  }
+  std::string line = metrics_line(result);
+  File(folder_ / kMetricsLog, File::Mode::kAppend).write(line + "\n");
+  return line;
+}
+
+Json LogWriter::sync() const {
+  Json sizes = Json::object();
+  for (const char* name : kLogs) {
+    if (!fs::exists(folder_ / name)) continue;
+    File file(folder_ / name, File::Mode::kAppend);
+    file.sync();
+    sizes[name] = file.size();
+  }
+  return sizes;
+}
+
+bool LogWriter::rewind(const Json& sizes, const Path& origin) const {
+  bool whole = true;
+  for (const char* name : kLogs) {
+    const Path path = folder_ / name;
+    const int64_t size = sizes.value(name, int64_t{0});
+    if (!fs::exists(path) && size > 0 && fs::exists(origin / name))
+      fs::copy_file(origin / name, path);
+    if (fs::exists(path) && static_cast<int64_t>(fs::file_size(path)) >= size) {
+      File(path, File::Mode::kAppend).truncate(size);
+    } else if (size > 0) {
+      whole = false;
+    }
+  }
+  return whole;
+}
+
+LogReader::LogReader(const Path& folder) : rollouts_(folder / kRolloutsLog) {
+  read_lines(folder / kMetricsLog, 0, [&](const Json& line, int64_t) {
+    digests_[line.at("step")] = line.at("weights_digest");
+    return true;
+  });
+  read_lines(rollouts_, 0, [&](const Json& line, int64_t offset) {
+    batch_offsets_.try_emplace(line.at("batch"), offset);
+    return true;
+  });
+}
+
+LoggedBatch LogReader::batch(int64_t index) const {
+  LoggedBatch logged;
+  if (!batch_offsets_.contains(index)) return logged;
+  read_lines(rollouts_, batch_offsets_.at(index), [&](const Json& line, int64_t) {
+    const int64_t group = line.at("group");
+    if (line.at("batch") != index || group + 1 < std::ssize(logged.groups)) return false;
+    if (logged.groups.empty()) logged.first_step = line.at("step");
+    if (logged.groups.empty() || group >= std::ssize(logged.groups)) {
+      logged.groups.push_back({line.at("row"), line.at("prompt_ids").get<Tokens>(), {}});
+    }
+    logged.groups.back().completions.push_back({line.at("completion_ids").get<Tokens>(),
+                                                line.at("logprobs").get<std::vector<float>>(),
+                                                line.at("finish_reason") == "stop"});
+    logged.rewards.push_back(number_or_none(line.at("reward")));
+    return true;
+  });
+  return logged;
+}
+
+}  // namespace zerodrift
