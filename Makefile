@@ -1,0 +1,75 @@
+# Each target installs what it lacks and builds what it needs. docs/development.md lists them.
+
+JOBS ?= $(shell nproc)
+PYTHON ?= python3
+export PYTHON
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+export ZERODRIFT_CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/zerodrift
+
+VENV := .venv/bin
+ORACLE_PYTHON := $(ZERODRIFT_CACHE)/oracle/bin/python
+CPP_FILES = $(shell find bench examples include src tests -type f \
+                \( -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \))
+
+# $(call build,PRESET,TARGET)
+build = cmake --preset $(1) >/dev/null && cmake --build build/$(1) --target $(2)
+
+.NOTPARALLEL:
+.PHONY: build demo test test-cpp test-python check lint tidy format check-oracle check-asan \
+        check-tsan check-cuda bench soak clean
+
+build: setup-build
+	$(call build,release,_engine)
+
+demo: build
+	$(VENV)/zerodrift demo
+
+test: test-cpp test-python
+
+test-cpp: setup-build
+	$(call build,release,zerodrift_tests)
+	ctest --preset release
+
+test-python: setup-test build
+	$(VENV)/python -m pytest tests/python
+
+# The quickest checks come first.
+check: lint test check-oracle tidy check-asan check-tsan check-cuda
+
+lint: setup-lint
+	@echo clang-format && $(VENV)/clang-format --dry-run --Werror $(CPP_FILES)
+	$(VENV)/ruff check
+	$(VENV)/ruff format --check
+	$(VENV)/mypy
+
+tidy: setup-lint
+	cmake --preset release >/dev/null
+	$(VENV)/python tools/tidy.py --jobs $(JOBS) --cache $(ZERODRIFT_CACHE)/tidy
+
+format: setup-lint
+	@echo clang-format && $(VENV)/clang-format -i $(CPP_FILES)
+	$(VENV)/ruff check --fix-only --select I
+	$(VENV)/ruff format
+
+check-oracle: setup-oracle build
+	PYTHONPATH=python $(ORACLE_PYTHON) -m pytest tests/oracle
+
+check-asan check-tsan: check-%: setup-build
+	$(call build,$*,zerodrift_tests)
+	ctest --preset $*
+
+check-cuda: setup-build
+	$(wildcard tools/check_cuda.sh)
+
+bench: setup-oracle build
+	$(call build,release,bench/all)
+	$(VENV)/python bench/run.py --peer-python $(ORACLE_PYTHON) $(ARGS)
+
+soak: build
+	$(VENV)/python tools/soak.py $(ARGS)
+
+clean:
+	rm -rf build dist python/zerodrift/*.so .hypothesis .mypy_cache .pytest_cache .ruff_cache
+
+setup-%:
+	@tools/setup.sh $*
