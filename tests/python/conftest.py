@@ -4,7 +4,7 @@ import json
 import string
 
 import pytest
-from runs import SMALL_RUN, Finished, variety
+from runs import SMALL_RUN, Finished, as_flags, variety
 
 from zerodrift import GRPOConfig, GRPOTrainer, toy
 from zerodrift.cli import main
@@ -55,7 +55,6 @@ def cli(capsys):
 
     def run(*words, **flags):
         capsys.readouterr()
-        argv = [*map(str, words), *(f"--{name}={value}" for name, value in flags.items())]
-        return Finished(main(argv), *capsys.readouterr())
+        return Finished(main([*map(str, words), *as_flags(flags)]), *capsys.readouterr())
 
     return run

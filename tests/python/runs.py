@@ -1,6 +1,7 @@
 """What the end-to-end tests share."""
 
 import json
+import sys
 from typing import NamedTuple
 
 from soak import LOGS, read_log
@@ -36,6 +37,14 @@ class Finished(NamedTuple):
         assert (self.status, self.out) == (2, ""), self.err
         (line,) = self.err.splitlines()
         return line
+
+
+def as_flags(options):
+    return [f"--{name}={value}" for name, value in options.items()]
+
+
+def command_line(command, **options):
+    return [sys.executable, "-m", "zerodrift", command, *as_flags(options)]
 
 
 def digest(trainer, **arguments):

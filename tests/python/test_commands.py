@@ -1,13 +1,15 @@
 """Each command, given good input."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
 import sys
 
 import pytest
-from runs import SMALL_RUN, VARIETY, digest, logs
+from mock_hub import TOKEN, MockHub
+from runs import SMALL_RUN, VARIETY, command_line, digest, logs
 
 from zerodrift import evaluation
 from zerodrift.cli import main
@@ -94,6 +96,20 @@ def test_train_evaluates_at_the_end_when_given_only_a_dataset(train, dataset_fil
     assert (entry["step"], entry["eval_reward"]) == (4, result["eval_reward"])
 
 
+def test_train_pushes_the_final_model(model, dataset_file, tmp_path):
+    hub = MockHub()
+    flags = {**SMALL_RUN, "model": model, "dataset": dataset_file, "reward_funcs": "numeric"}
+    flags |= {"push_to_hub": True, "hub_model_id": "me/tuned", "hub_token": TOKEN}
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    environment |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path), "HF_HUB_DISABLE_XET": "1"}
+    try:
+        subprocess.run(command_line("train", **flags), cwd=tmp_path, env=environment, check=True)
+    finally:
+        hub.stop()
+    final = {path.name: path.read_bytes() for path in (tmp_path / "trainer_output/final").iterdir()}
+    assert hub.repos == {"models/me/tuned": final}
+
+
 @pytest.mark.parametrize(
     "sampling", [{}, {"temperature": 0.7, "top_k": 9, "top_p": 0.9}, {"dtype": "bfloat16"}]
 )
@@ -142,8 +158,7 @@ def test_generate_says_which_training_options_it_passes_over(cli, model, tmp_pat
 
 
 def test_generate_ends_quietly_when_its_reader_leaves(model):
-    flags = [f"--model={model}", "--prompt=1", "--num_generations=512"]
-    command = [sys.executable, "-m", "zerodrift", "generate", *flags]
+    command = command_line("generate", model=model, prompt=1)
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert process.stderr.read() == b""

@@ -3,12 +3,11 @@
 import os
 import signal
 import subprocess
-import sys
 import threading
 
 import pytest
 import soak
-from runs import SMALL_RUN, digest, logs, saved_steps, variety
+from runs import SMALL_RUN, command_line, digest, logs, saved_steps, variety
 
 from zerodrift import InputError, RunError
 
@@ -172,8 +171,7 @@ def test_a_second_sigint_breaks_into_a_callback_that_never_returns(make_trainer,
 def test_a_signal_ends_the_command_with_a_checkpoint(model, dataset_file, tmp_path, number):
     flags = {**SMALL_RUN, "model": model, "dataset": dataset_file, "reward_funcs": "numeric"}
     flags |= {"max_steps": 10**6, "logging_steps": 1, "output_dir": tmp_path / "run"}
-    command = [sys.executable, "-m", "zerodrift", "train"]
-    command += (f"--{name}={value}" for name, value in flags.items())
+    command = command_line("train", **flags)
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         assert any(line.startswith("step 2/") for line in process.stderr)
         process.send_signal(number)

@@ -7,7 +7,7 @@ from pathlib import Path
 from zerodrift import toy
 from zerodrift.cli.commands import Request
 from zerodrift.config import GRPOConfig
-from zerodrift.terminal import say
+from zerodrift.terminal import notice, say
 from zerodrift.trainer import GRPOTrainer
 
 _HELD_OUT = 500
@@ -18,6 +18,7 @@ def run(request: Request) -> None:
         options = dict(request.options)
         if "output_dir" not in options:
             options["output_dir"] = cleanup.enter_context(tempfile.TemporaryDirectory())
+            cleanup.push(_say_if_unfinished)
         args = GRPOConfig(**options)
         model = toy.write_model(Path(args.output_dir) / "untrained")
         rows = toy.rows()
@@ -30,3 +31,8 @@ def run(request: Request) -> None:
     print(f"held-out accuracy before: {before:.1%}")
     print(f"held-out accuracy after:  {after:.1%}")
     print(f"weights digest:           {digest}")
+
+
+def _say_if_unfinished(error: type[BaseException] | None, *_: object) -> None:
+    if error in (KeyboardInterrupt, SystemExit):
+        notice("without --output_dir the demo keeps no files, so it cannot be resumed after all")
