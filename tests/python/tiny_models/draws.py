@@ -1,0 +1,72 @@
+"""Weights and batches from a generator of our own, since numpy's streams may change."""
+
+import math
+import zlib
+
+import numpy as np
+
+from .tensors import fuse, tensor_shapes
+
+
+def uniform(key, *shape):
+    """Values in [-1, 1) that depend only on the text `key`: SplitMix64 of a counter."""
+    start = np.uint64(zlib.crc32(key.encode()) << 32)
+    x = (start + np.arange(1, math.prod(shape) + 1, dtype=np.uint64)) * np.uint64(
+        0x9E3779B97F4A7C15
+    )
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return ((x >> np.uint64(40)) / 2.0**23 - 1).reshape(shape)
+
+
+def storable(values, storage):
+    """FP32 values that the storage type holds exactly."""
+    if storage == "BF16":
+        return (values.astype(np.float32).view(np.uint32) & np.uint32(0xFFFF0000)).view(np.float32)
+    return values.astype(np.float16 if storage == "F16" else np.float32).astype(np.float32)
+
+
+def random_weights(variant, seed):
+    """No gain is 1 and no bias 0, and matrices keep activations near unit size."""
+    weights = {}
+    for name, shape in tensor_shapes(variant.config).items():
+        values = uniform(f"{seed}/{name}", *shape)
+        if len(shape) > 1:
+            values *= math.sqrt(3 / shape[-1])
+        else:
+            values = values / 2 + (0 if name.endswith("bias") else 1)
+        weights[name] = storable(values, variant.storage)
+    return fuse(variant.config, weights) if variant.fused else weights
+
+
+def random_groups(variant, seed):
+    """Prompt groups as `probe_update` takes them."""
+
+    def tokens(key, count):
+        draws = (uniform(f"{seed}/{key}", count) + 1) / 2
+        return (draws * variant.config["vocab_size"]).astype(int).tolist()
+
+    groups = []
+    for index, (prompt_length, *lengths) in enumerate(variant.lengths):
+        advantages = (2 * uniform(f"{seed}/advantages/{index}", len(lengths))).tolist()
+        completions = [
+            {"ids": tokens(f"completion/{index}/{sample}", length), "advantage": advantages[sample]}
+            for sample, length in enumerate(lengths)
+        ]
+        prompt = tokens(f"prompt/{index}", prompt_length)
+        # transformers gives the padding token's embedding no gradient, so it must occur.
+        prompt[1] = variant.config.get("pad_token_id", 1)
+        groups.append({"prompt_ids": prompt, "completions": completions})
+    return groups
+
+
+def completions_of(groups):
+    return [completion for group in groups for completion in group["completions"]]
+
+
+def add_stale_logprobs(groups, logprobs, seed, key="logprobs"):
+    """Gives each completion log-probs near the flat `logprobs`, far enough off for some to clip."""
+    stale = (logprobs + 0.4 * uniform(f"{seed}/{key}", len(logprobs))).astype(np.float32).tolist()
+    for completion in completions_of(groups):
+        length = len(completion["ids"])
+        completion[key], stale = stale[:length], stale[length:]

@@ -1,0 +1,59 @@
+"""One update's results in a form that the engine and the oracle share."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from zerodrift import _engine
+
+from .tensors import fuse
+
+# With the usual epsilon, Adam's first step is the gradient's sign, which would hide a wrong
+# magnitude or a wrong clip. The large rate lifts the step and the decay far above rounding.
+OPTIONS = {
+    "loss_type": "grpo",
+    "learning_rate": 1e-2,
+    "adam_epsilon": 1e-3,
+    "weight_decay": 0.1,
+    "max_grad_norm": 0.25,
+}
+
+MARIN_OPTIONS = {
+    "loss_type": "grpo",
+    "learning_rate": 1e-5,
+    "adam_epsilon": 1e-8,
+    "weight_decay": 0.01,
+    "weight_decay_all": True,
+    "max_grad_norm": 0.5,
+}
+
+
+@dataclass
+class Update:
+    logprobs: np.ndarray  # of all completions, end to end
+    loss: float
+    gradients: dict  # before clipping, in the fused layout, without Snowball's frozen bias
+    updated: dict
+    metrics: dict
+
+    def flat(self, quantity):
+        values = getattr(self, quantity)
+        if isinstance(values, dict):
+            values = np.concatenate([values[name].ravel() for name in sorted(values)])
+        return np.atleast_1d(values).astype(np.float64)
+
+
+def is_frozen(name):
+    return name.endswith("mlp.router.bias")
+
+
+def engine_update(folder, config, options, groups):
+    result = _engine.probe_update(str(folder), {"threads": 1, **options}, groups)
+    gradients = fuse(config, result["gradients"])
+    return Update(
+        logprobs=np.concatenate([row for group in result["logprobs"] for row in group]),
+        loss=result["metrics"]["loss"],
+        gradients={name: values for name, values in gradients.items() if not is_frozen(name)},
+        updated=fuse(config, result["updated"]),
+        metrics=result["metrics"] | {"advantages": np.concatenate(result["advantages"])},
+    )
