@@ -1,0 +1,33 @@
+// The bodies of the op table's cases. Each draws its shapes and values from the trial, so one seed
+// gives every device the same work.
+#pragma once
+
+#include "kernels/trial.h"
+
+namespace zerodrift::test::ops {
+
+void memory(Trial& t);
+void lookup(Trial& t);
+void linear(Trial& t);
+void linear_backward(Trial& t);
+void outer_sum(Trial& t);
+void leaves(Trial& t);
+void adamw(Trial& t);
+void adamw_overflowing(Trial& t);
+
+void add(Trial& t);
+void rms_norm(Trial& t);
+void gate(Trial& t);
+void rotate(Trial& t);
+void reject(Trial& t);
+void route(Trial& t);
+void softmax_mean(Trial& t);
+void combine(Trial& t);
+void add_rows(Trial& t);
+
+void attend_sequences(Trial& t);
+void attend_groups(Trial& t);
+void tokens(Trial& t);
+void tokens_not_finite(Trial& t);
+
+}  // namespace zerodrift::test::ops

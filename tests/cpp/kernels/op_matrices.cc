@@ -1,0 +1,219 @@
+// Matrix products, and passes over whole models.
+#include <cmath>
+#include <deque>
+
+#include "kernels/op_cases.h"
+
+namespace zerodrift::test::ops {
+namespace {
+
+struct ProductShape {
+  int64_t rows;
+  int64_t outputs;
+  int64_t inputs;
+};
+
+// The first item of a call crosses one kind of edge; the others are small, as experts' are.
+std::vector<ProductShape> product_shapes(Trial& t) {
+  std::vector<ProductShape> shapes = {t.cycle<ProductShape>({{1, 1, 1},
+                                                             {1, 300, 513},
+                                                             {2, 67, 256},
+                                                             {3, 257, 255},
+                                                             {5, 33, 1030},
+                                                             {6, 16, 257},
+                                                             {7, 1030, 17},
+                                                             {13, 256, 64},
+                                                             {32, 64, 128},
+                                                             {33, 130, 70},
+                                                             {129, 47, 65},
+                                                             {390, 19, 31},
+                                                             {800, 9, 13},
+                                                             {0, 5, 5}})};
+  for (int64_t more = t.dice.pick({0, 1, 9}); more > 0; --more) {
+    shapes.push_back({t.dice.between(0, 15), t.dice.between(1, 70), t.dice.between(1, 70)});
+  }
+  return shapes;
+}
+
+// Packs them all in one call, over poison.
+std::deque<Packed> packed_weights(Trial& t, const std::vector<ProductShape>& shapes) {
+  std::deque<Packed> weights;
+  std::vector<Packing> poison;
+  std::vector<Packing> packings;
+  for (const auto& [rows, outputs, inputs] : shapes) {
+    weights.push_back(t.device.empty_packed(outputs, inputs, t.precision()));
+    poison.push_back({t.poisoned(outputs, inputs), weights.back()});
+    packings.push_back({t.input(outputs, inputs), weights.back()});
+  }
+  t.device.pack(poison);
+  t.device.pack(packings);
+  return weights;
+}
+
+// Goes on with an open group or starts one, closes some, and may leave one open: every order of
+// flags that rows arriving in pieces can give. `carried` counts the open group's earlier rows.
+std::vector<Chain> chains_over(Trial& t, int64_t rows, int64_t& carried) {
+  std::vector<Chain> chains;
+  for (int64_t begin = 0; begin < rows;) {
+    const int64_t length = t.dice.pick({0, 1, 7, 100, 256, 300, 600});
+    const Range run = Range{begin, begin + length}.within({0, rows});
+    const bool closes = run.end < rows || t.dice.flip();
+    int64_t end = run.end;
+    while (end > run.begin || (closes && carried > 0)) {
+      const int64_t count = std::min(kChainLength - carried % kChainLength, end - run.begin);
+      const bool closing = closes && end - count == run.begin;
+      chains.push_back({.rows = {end - count, end},
+                        .resumes = carried % kChainLength != 0,
+                        .suspends = !closing && (carried + count) % kChainLength != 0,
+                        .follows = carried >= kChainLength,
+                        .closes_group = closing});
+      end -= count;
+      carried = closing ? 0 : carried + count;
+    }
+    begin = run.end;
+  }
+  return chains;
+}
+
+// Sizes around a vector, a block and a leaf.
+constexpr std::array<int64_t, 7> kModelSizes = {1, 15, 1025, kLeafSize, 37, 2 * kLeafSize + 3, 16};
+
+std::vector<AdamTensors> adam_tensors(Trial& t) {
+  std::vector<AdamTensors> tensors;
+  for (const int64_t size : kModelSizes) {
+    // The small gradients' squares are denormal.
+    const double deviation = t.dice.pick({1.0, 1e-3, 1e-21});
+    std::vector<float> squares = t.values(size, deviation);
+    for (float& value : squares) value *= value;
+    tensors.push_back({t.input(1, size), t.input(1, size, deviation), t.input(1, size, deviation),
+                       t.tensor(squares, size), t.dice.pick({0.0F, 1e-3F})});
+  }
+  return tensors;
+}
+
+constexpr AdamStep kAdamStep{0.7F, 0.1F, 0.999F, 0.001F, 3e-3F, 18.3F, 1e-8F};
+
+}  // namespace
+
+void memory(Trial& t) {
+  const int64_t cols = t.cycle({1, 7, 64, 1031, 9001});
+  const Tensor from = t.input(9, cols);
+  const Tensor to = t.poisoned_like(from);
+  t.device.copy(from.slice({0, 5}), to.slice({4, 9}));
+  t.device.clear(to.slice({0, 4}));
+  t.device.clear(Tensor());
+  t.keep("to", to);
+}
+
+void lookup(Trial& t) {
+  const ProductShape shape{t.dice.between(1, 90), t.cycle({1, 16, 37, 300}), t.cycle({1, 19, 260})};
+  const Tensor out = t.poisoned(shape.rows, shape.inputs);
+  std::vector<int32_t> rows = t.dice.indices(shape.rows, shape.outputs);
+  rows.back() = static_cast<int32_t>(shape.outputs - 1);
+  t.device.lookup(packed_weights(t, {shape}).front(), rows, out);
+  t.keep("out", out);
+}
+
+void linear(Trial& t) {
+  const std::vector<ProductShape> shapes = product_shapes(t);
+  const std::deque<Packed> weights = packed_weights(t, shapes);
+  std::vector<Product> products;
+  for (const auto& [rows, outputs, inputs] : shapes) {
+    products.push_back({t.input(rows, inputs), &weights[products.size()], t.poisoned(rows, outputs),
+                        t.dice.flip() ? t.input(1, outputs) : Tensor()});
+  }
+  for (const Precision precision : {Precision::kFloat32, Precision::kBfloat16}) {
+    t.device.linear(products, precision);
+    for (const Product& product : products) t.keep("y", product.y);
+  }
+}
+
+void linear_backward(Trial& t) {
+  const std::vector<ProductShape> shapes = product_shapes(t);
+  const std::deque<Packed> weights = packed_weights(t, shapes);
+  std::vector<Product> products;
+  for (const auto& [rows, outputs, inputs] : shapes) {
+    products.push_back(
+        {t.poisoned(rows, inputs), &weights[products.size()], t.input(rows, outputs)});
+  }
+  for (const bool onto : {false, true}) {
+    t.device.linear_backward(products, onto);
+    for (const Product& product : products) t.keep("x", product.x);
+  }
+}
+
+void outer_sum(Trial& t) {
+  std::vector<ProductShape> shapes = {t.cycle<ProductShape>({{1, 1, 1},
+                                                             {0, 7, 9},
+                                                             {256, 16, 16},
+                                                             {700, 7, 33},
+                                                             {512, 1, 70},
+                                                             {9, 400, 19},
+                                                             {11, 13, 530},
+                                                             {40, 130, 131},
+                                                             {300, 50, 17}})};
+  shapes.push_back({t.dice.between(1, 600), t.dice.between(1, 9), t.dice.between(1, 20)});
+  shapes.push_back({t.dice.pick({100, 156, 256, 412}), 1, 35});
+  std::vector<OuterSum> sums;
+  std::vector<int64_t> left_open;
+  for (const auto& [rows, outputs, inputs] : shapes) {
+    const int64_t before = t.dice.pick({0, 0, 100, 256, 356});
+    int64_t& after = left_open.emplace_back(before);
+    // A carried buffer holds values if it is read, and poison if it is only written.
+    const auto carry = [&, n = outputs, k = inputs](bool read, bool written) {
+      if (read) return t.input(n, k);
+      return written ? t.poisoned(n, k) : Tensor();
+    };
+    OuterSum sum{outputs == 1 ? Tensor() : t.input(rows, outputs), t.input(rows, inputs),
+                 chains_over(t, rows, after), t.input(outputs, inputs)};
+    if (rows == 0 && before > 0) {
+      sum.chains = {{{0, 0}, before % kChainLength != 0, false, before >= kChainLength, true}};
+      after = 0;
+    }
+    sum.partial = carry(before >= kChainLength, after >= kChainLength);
+    sum.chain = carry(before % kChainLength != 0, after % kChainLength != 0);
+    sums.push_back(sum);
+  }
+  t.device.outer_sum(sums);
+  for (size_t i = 0; i < sums.size(); ++i) {
+    t.keep("total", sums[i].total);
+    if (left_open[i] >= kChainLength) t.keep("partial", sums[i].partial);
+    if (left_open[i] % kChainLength != 0) t.keep("chain", sums[i].chain);
+  }
+}
+
+void leaves(Trial& t) {
+  std::vector<Tensor> tensors;
+  for (const int64_t size : kModelSizes) {
+    tensors.push_back(t.input(t.variant + 1, size, t.dice.pick({1.0, 1e-21})));
+  }
+  t.keep("squares", t.device.leaf_squares(tensors));
+  for (const Digest& digest : t.device.leaf_digests(tensors)) {
+    const std::string hex = digest.hex();
+    t.keep("digest", std::vector<double>(hex.begin(), hex.end()));
+  }
+}
+
+void adamw(Trial& t) {
+  const std::vector<AdamTensors> tensors = adam_tensors(t);
+  t.keep("changes", t.device.try_adamw(kAdamStep, tensors));
+  t.device.adamw(kAdamStep, tensors);
+  for (const AdamTensors& one : tensors) {
+    t.keep("weight", one.weight);
+    t.keep("gradient", one.gradient);
+    t.keep("first moment", one.first_moment);
+    t.keep("second moment", one.second_moment);
+  }
+}
+
+void adamw_overflowing(Trial& t) {
+  const std::vector<AdamTensors> tensors = adam_tensors(t);
+  const std::vector<float> bad = {t.cycle({1e30F, INFINITY, kPoison})};
+  for (const AdamTensors& one : tensors) {
+    const int64_t last = one.gradient.size() - 1;
+    t.device.upload(bad, one.gradient.elements({last, last + 1}));
+  }
+  t.keep("changes", t.device.try_adamw(kAdamStep, tensors));
+}
+
+}  // namespace zerodrift::test::ops

@@ -1,0 +1,152 @@
+// Kernels that work a row at a time, routers and gathers among them.
+#include <cmath>
+
+#include "kernels/op_cases.h"
+
+namespace zerodrift::test::ops {
+namespace {
+
+// One row, a few, or enough elements for threads to share.
+int64_t rows_for(Trial& t, int64_t width) {
+  return t.dice.pick<int64_t>({1, 3, 9, 1 + 40'000 / std::max<int64_t>(width, 16)});
+}
+
+}  // namespace
+
+void add(Trial& t) {
+  const int64_t cols = t.cycle({1, 7, 16, 67, 1031});
+  const Tensor b = t.input(rows_for(t, cols), cols);
+  const Tensor a = t.variant % 4 == 0 ? Tensor() : t.input(b.rows(), cols);
+  const Tensor out = t.cycle({t.poisoned_like(b), a, b, t.poisoned_like(b)});
+  t.device.add(a, t.dice.pick({1.0F, 0.37F}), b, out, t.precision());
+  t.keep("out", out);
+}
+
+void rms_norm(Trial& t) {
+  const int64_t cols = t.cycle({1, 6, 15, 16, 17, 64, 129, 1023, 1024, 1025, 2567});
+  const Norm norm{t.input(rows_for(t, cols), cols, t.dice.pick({1.0, 1e-4, 1e6})),
+                  t.variant % 2 == 0 ? t.input(1, cols) : Tensor(), 1e-6F};
+  const Tensor y = t.poisoned_like(norm.x);
+  const Tensor dx = t.poisoned_like(y);
+  const Tensor gain_terms = norm.gain && t.variant % 6 != 0 ? t.poisoned_like(y) : Tensor();
+  t.device.rms_norm(norm, y, t.precision());
+  t.device.rms_norm_backward(norm, t.input(y.rows(), cols), dx, gain_terms);
+  t.keep("y", y);
+  t.keep("dx", dx);
+  t.keep("gain terms", gain_terms);
+}
+
+void gate(Trial& t) {
+  const int64_t width = t.cycle({1, 1, 1, 6, 17, 1030});
+  const int64_t gates = width > 17 ? 1 : t.dice.pick({1, 5, 16, 131});
+  const int64_t rows = rows_for(t, gates * width);
+  // The wide deviation passes both ends of exp's range.
+  const Gate gate{t.dice.pick({Activation::kSilu, Activation::kSigmoid}), t.dice.pick({1.0F, 2.0F}),
+                  t.input(rows, gates, t.dice.pick({2.0, 60.0})),
+                  t.variant % 6 == 0 ? Tensor() : t.input(rows, gates * width)};
+  const Tensor y = t.poisoned(rows, gates * width);
+  const Tensor dg = t.poisoned_like(gate.g);
+  const Tensor dx = gate.x ? t.poisoned_like(y) : Tensor();
+  t.device.gate(gate, y, t.precision());
+  t.device.gate_backward(gate, t.input(rows, y.cols()), dg, dx);
+  t.keep("y", y);
+  t.keep("dg", dg);
+  t.keep("dx", dx);
+}
+
+void rotate(Trial& t) {
+  const int64_t head_dim = t.cycle({2, 6, 8, 20, 36, 64, 132});
+  const int64_t pairs = head_dim % 4 == 0 && t.variant % 2 == 0 ? head_dim / 4 : head_dim / 2;
+  const int64_t cols = head_dim * t.dice.between(1, 5);
+  const Tensor x = t.input(rows_for(t, cols), cols);
+  const std::vector<int32_t> positions = t.dice.indices(x.rows(), 50);
+  const Tensor y = t.poisoned_like(x);
+  t.device.rotate({t.input(50, 2 * pairs), positions, head_dim, t.dice.flip()}, x, y,
+                  t.precision());
+  t.keep("y", y);
+}
+
+void reject(Trial& t) {
+  const int64_t head_dim = t.cycle({1, 4, 8, 20, 64, 132, 1028});
+  const int64_t v_cols = head_dim * t.dice.between(1, 3);
+  const int64_t cols = v_cols * t.dice.between(1, 3);
+  const int64_t rows = rows_for(t, cols);
+  const Rejection rejection{t.input(rows, cols), t.input(rows, v_cols), head_dim};
+  const Tensor z = t.poisoned(rows, cols);
+  const Tensor dy = t.poisoned(rows, cols);
+  const Tensor dv = t.poisoned(rows, v_cols);
+  t.device.reject(rejection, z, t.precision());
+  t.device.reject_backward(rejection, t.input(rows, cols), dy, dv);
+  t.keep("z", z);
+  t.keep("dy", dy);
+  t.keep("dv", dv);
+}
+
+void route(Trial& t) {
+  const int64_t experts = t.cycle({1, 2, 7, 16, 33, 64, 256});
+  const int64_t active = t.dice.between(1, std::min<int64_t>(experts, 18));
+  const int64_t tokens = t.dice.pick({1, 5, 70});
+  std::vector<float> logits = t.values(tokens * experts, t.dice.pick({1e-3, 2.0, 50.0}));
+  if (t.dice.flip()) {
+    for (float& logit : logits) logit = std::round(logit);  // ties, of +0 with -0 too
+  }
+  std::vector<int32_t> chosen(tokens * active, -1);
+  const Routing routing{t.cycle({RouterScores::kSoftmax, RouterScores::kSoftmaxOfChosen,
+                                 RouterScores::kNormalisedSigmoid}),
+                        t.dice.pick({1.0F, 2.5F}),
+                        t.tensor(logits, experts),
+                        t.variant % 2 == 0 ? t.input(1, experts, 0.3) : Tensor(),
+                        chosen,
+                        t.poisoned(tokens, active)};
+  const Tensor dlogits = t.poisoned(tokens, experts);
+  t.device.route(routing, t.precision());
+  t.device.route_backward(routing, t.input(tokens, active), dlogits);
+  t.keep("experts", std::vector<double>(chosen.begin(), chosen.end()));
+  t.keep("weights", routing.weights);
+  t.keep("dlogits", dlogits);
+}
+
+void softmax_mean(Trial& t) {
+  const int64_t cols = t.cycle({1, 5, 16, 33, 256, 1030});
+  const Tensor logits = t.input(t.dice.between(1, 40), cols, 3);
+  const Tensor mean = t.poisoned(logits.rows(), 1);
+  const Tensor dlogits = t.poisoned_like(logits);
+  t.device.softmax_mean(logits, t.input(logits.rows(), cols), mean, dlogits);
+  t.keep("mean", mean);
+  t.keep("dlogits", dlogits);
+}
+
+void combine(Trial& t) {
+  const int64_t cols = t.cycle({1, 7, 16, 19, 64, 131, 1031});
+  const int64_t terms = t.dice.pick({1, 2, 3, 8});
+  const int64_t tokens = rows_for(t, cols * terms);
+  const std::vector<int32_t> order = t.dice.permutation(tokens * terms);
+  const Combination weighted{t.input(tokens * terms, cols), order, terms, t.input(tokens, terms)};
+  const Tensor out = t.poisoned(tokens, cols);
+  const Tensor dsource = t.poisoned_like(weighted.source);
+  const Tensor dweights = t.poisoned(tokens, terms);
+  t.device.combine(weighted, out, t.precision());
+  t.device.combine_backward(weighted, t.input(tokens, cols), dsource, dweights);
+  t.keep("out", out);
+  t.keep("dsource", dsource);
+  t.keep("dweights", dweights);
+
+  const std::vector<int32_t> repeating = t.dice.indices(tokens * terms, tokens);
+  t.device.combine({weighted.source, repeating, terms}, out, Precision::kFloat32);
+  t.keep("gathered", out);
+}
+
+void add_rows(Trial& t) {
+  const int64_t cols = t.cycle({1, 7, 16, 19, 131, 1031});
+  const Tensor out = t.input(40, cols);
+  RowLists lists{t.dice.permutation(out.rows()), {0}, {}};
+  lists.targets.resize(t.variant == 0 ? 0 : 31);
+  while (lists.offsets.size() <= lists.targets.size()) {
+    lists.offsets.push_back(lists.offsets.back() + t.dice.pick({0, 1, 2, 5, 40}));
+  }
+  lists.sources = t.dice.indices(lists.offsets.back(), 23);
+  t.device.add_rows(t.input(23, cols), lists, out);
+  t.keep("out", out);
+}
+
+}  // namespace zerodrift::test::ops

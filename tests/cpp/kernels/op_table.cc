@@ -1,0 +1,59 @@
+#include "kernels/op_table.h"
+
+#include <bit>
+#include <cmath>
+
+#include "kernels/op_cases.h"
+
+namespace zerodrift::test {
+
+std::span<const OpCase> op_cases() {
+  static const std::vector<OpCase> kCases = {
+      {"memory", ops::memory, 5},
+      {"lookup", ops::lookup, 12},
+      {"linear", ops::linear, 28},
+      {"linear_backward", ops::linear_backward, 28},
+      {"outer_sum", ops::outer_sum, 27},
+      {"add", ops::add, 20},
+      {"rms_norm", ops::rms_norm, 22},
+      {"gate", ops::gate, 24},
+      {"rotate", ops::rotate, 14},
+      {"reject", ops::reject, 14},
+      {"attend_sequences", ops::attend_sequences, 28},
+      {"attend_groups", ops::attend_groups, 14},
+      {"route", ops::route, 21},
+      {"softmax_mean", ops::softmax_mean, 6},
+      {"combine", ops::combine, 14},
+      {"add_rows", ops::add_rows, 6},
+      {"tokens", ops::tokens, 90},
+      {"tokens_not_finite", ops::tokens_not_finite, 9, false},
+      {"leaves", ops::leaves, 3},
+      {"adamw", ops::adamw, 4},
+      {"adamw_overflowing", ops::adamw_overflowing, 3, false},
+  };
+  return kCases;
+}
+
+std::vector<Result> OpCase::run(Device& device, int64_t variant) const {
+  Trial trial(device, variant);
+  body(trial);
+  return trial.finish();
+}
+
+std::string first_difference(std::span<const Result> expected, std::span<const Result> actual) {
+  if (expected.size() != actual.size()) return "the number of results differs";
+  for (size_t r = 0; r < expected.size(); ++r) {
+    const auto& [name, values] = expected[r];
+    if (values.size() != actual[r].values.size()) return name + " has the wrong size";
+    for (size_t i = 0; i < values.size(); ++i) {
+      const double other = actual[r].values[i];
+      if (std::bit_cast<uint64_t>(values[i]) == std::bit_cast<uint64_t>(other)) continue;
+      if (std::isnan(values[i]) && std::isnan(other)) continue;
+      return fmt::format("result {}, {}, element {}: expected {:a}, got {:a}", r, name, i,
+                         values[i], other);
+    }
+  }
+  return "";
+}
+
+}  // namespace zerodrift::test

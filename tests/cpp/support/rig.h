@@ -1,0 +1,70 @@
+// The engine below its public interface, where a test chooses the device and how work is cut up.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "learn/learner.h"
+#include "policy/policy_store.h"
+#include "zerodrift/trainer.h"
+
+namespace zerodrift::test {
+
+// Three updates on two groups of three short completions, which move every weight visibly.
+Options tiny_options();
+
+// Random prompts. The default lengths end short of, on and past the edges of tiles and pages.
+Dataset tiny_dataset(const std::vector<int64_t>& lengths = {5, 70, 33, 1, 64, 12});
+
+// Differs between the completions of a group.
+Scores tiny_reward(const Rollout& rollout, int64_t step);
+
+// Nothing is split, nothing recomputed, and no sequence waits.
+inline constexpr WorkLimits kRoomy{.chunk_rows = 1 << 14,
+                                   .head_rows = 1 << 14,
+                                   .merged_groups = 1 << 14,
+                                   .taped_layers = 1 << 14,
+                                   .running_sequences = 1 << 14,
+                                   .kv_pages = 1 << 14};
+
+// What a number of updates came to.
+struct Trace {
+  std::vector<std::string> digests;  // of the weights after each
+  std::vector<std::string> metrics;  // each one's, as a JSON object
+  std::vector<Rollout> rollouts;     // those that each trained on
+  WorkCounts work;                   // summed
+};
+
+// One update's gradient, by ParameterId. It is empty where a parameter is not trained.
+struct Learned {
+  Lesson lesson;
+  std::vector<std::vector<float>> gradients;
+};
+
+// A model loaded for training.
+class Rig {
+ public:
+  explicit Rig(const Path& folder, Options given = tiny_options(),
+               std::shared_ptr<Device> chosen = make_device("cpu", 1));
+
+  Rollout sample(const std::vector<Tokens>& prompts, int64_t batch = 0) const;
+  std::vector<GroupScores> score(std::span<const Group> groups) const;
+  // Commits nothing. Completions without log-probs are given the learner's own.
+  Learned learn(std::vector<Group> groups,
+                const std::vector<std::vector<double>>& advantages) const;
+  // Makes `max_steps` updates under tiny_reward, through the gate.
+  Trace train(const Dataset& dataset = tiny_dataset());
+
+  ParameterId id_of(const std::string& name) const;
+  // Publishes the next version.
+  void edit(const std::function<void(WeightEditor&)>& callback);
+
+  Options options;
+  WorkLimits limits = kRoomy;
+  std::shared_ptr<Device> device;
+  Model model;
+  PolicyStore store;
+};
+
+}  // namespace zerodrift::test
