@@ -13,7 +13,8 @@
 
 namespace zerodrift {
 
-// The FP32 master weights during an update, under the tensor names of the model's own files.
+// The FP32 master weights during an update, under the tensor names of the model's own files. A
+// model with adapters shows only those.
 class WeightEditor {
  public:
   virtual ~WeightEditor() = default;
@@ -27,7 +28,8 @@ class WeightEditor {
 // A model and its current version. Copies share both. Any thread may call any method.
 class Policy {
  public:
-  // Reads `device`, `threads`, `dtype` and `max_memory` from the options.
+  // `folder` holds a model or an adapter. Reads `device`, `threads`, `dtype`, `max_memory` and the
+  // adapters' options.
   explicit Policy(const std::filesystem::path& folder, const Options& options = {});
 
   int64_t version() const;
@@ -44,8 +46,10 @@ class Policy {
   // throws or leaves a value that is not finite, nothing changes. Generation goes on meanwhile.
   void apply_weight_update(int64_t version, const std::function<void(WeightEditor&)>& callback);
 
-  // Writes config, weights and tokenizer files. `dtype` is "float32" or "bfloat16".
-  void save(const std::filesystem::path& folder, const std::string& dtype = "float32") const;
+  // Writes config, weights and tokenizer files. `dtype` is "float32" or "bfloat16". Adapters are
+  // written alone, as PEFT reads them, or with `merge` added into a copy of their base.
+  void save(const std::filesystem::path& folder, const std::string& dtype = "float32",
+            bool merge = false) const;
 
  private:
   friend class Trainer;

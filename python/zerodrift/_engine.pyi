@@ -1,7 +1,8 @@
 """The C++ engine. It works on token ids, and every call that computes releases the GIL.
 
 `options` is always a mapping of the engine's options (see `option_schema`); those left out take
-their defaults, and an unknown or invalid one raises `InputError`.
+their defaults, and an unknown or invalid one raises `InputError`. A model's folder may also be an
+adapter's.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -60,7 +61,10 @@ class Outcome(TypedDict):
     weights_digest: str
 
 class Weights:
-    """The master weights during an update, under the tensor names of the model's own files."""
+    """The master weights during an update, under the tensor names of the model's own files.
+
+    A model with adapters shows only those, under PEFT's names.
+    """
 
     def keys(self) -> list[str]: ...
     def __getitem__(self, name: str) -> NDArray[np.float32]:
@@ -84,8 +88,11 @@ class Policy:
     ) -> list[list[float]]:
         """The learner's log-probs for each (prompt, completion)."""
     def apply_weight_update(self, version: int, callback: Callable[[Weights], None]) -> None: ...
-    def save(self, folder: str, dtype: str = "float32") -> None:
-        """Writes config, weights and the tokenizer files that came with the model."""
+    def save(self, folder: str, dtype: str = "float32", merge: bool = False) -> None:
+        """Writes config, weights and the tokenizer files that came with the model.
+
+        Adapters are written alone, as PEFT reads them, or with `merge` added into their base.
+        """
 
 class Trainer:
     def __init__(
@@ -142,8 +149,8 @@ def create_model(folder: str, config: Mapping[str, Any], seed: int) -> None:
 def plan(model_folder: str, options: Mapping[str, Any], prompt_length: int) -> dict[str, Any]:
     """The memory plan, from config.json alone.
 
-    Keys: `parameters`, `expert_slices`, `peak_bytes`, `limit_bytes`, `fits`, `parts` (name to
-    bytes; they add up to the peak) and `choices` (name to value).
+    Keys: `parameters`, `trained_parameters`, `expert_slices`, `peak_bytes`, `limit_bytes`, `fits`,
+    `parts` (name to bytes; they add up to the peak) and `choices` (name to value).
     """
 
 def verify(
@@ -178,5 +185,5 @@ def probe_update(
     own), `reference_logprobs` (needed if `beta` > 0) and `finished` (true). The update uses
     `learning_rate` as it is. Keys of the result: `logprobs` and `advantages` (by group, then
     completion), `metrics` (as in metrics.jsonl), `gradients` (before clipping) and `updated`,
-    both arrays under the tensor names of the model's files.
+    both arrays under the tensor names of the model's files, or of its adapter's.
     """

@@ -41,6 +41,11 @@ class GRPOConfig:
     weight_decay_all: bool
     max_grad_norm: float
     dtype: str
+    lora_r: int | None
+    lora_alpha: float | None
+    lora_target_modules: list[str]
+    lora_dropout: float
+    base_model: str | None
     rollout_slices: int
     rollout_interval: int | None
     rollout_ahead: int
@@ -96,6 +101,7 @@ class GRPOConfig:
     activation_checkpointing: bool | None
     data_seed: int | None
     evaluation_strategy: str | None
+    use_peft: bool | None
     def __init__(
         self,
         output_dir: str | os.PathLike[str] | None = ...,
@@ -137,6 +143,11 @@ class GRPOConfig:
         weight_decay_all: bool = ...,
         max_grad_norm: float = ...,
         dtype: str = ...,
+        lora_r: int | None = ...,
+        lora_alpha: float | None = ...,
+        lora_target_modules: list[str] | str | None = ...,
+        lora_dropout: float = ...,
+        base_model: str | None = ...,
         rollout_slices: int = ...,
         rollout_interval: int | None = ...,
         rollout_ahead: int = ...,
@@ -191,6 +202,7 @@ class GRPOConfig:
         activation_checkpointing: bool | None = ...,
         data_seed: int | None = ...,
         evaluation_strategy: str | None = ...,
+        use_peft: bool | None = ...,
         **other_trl_options: Any,
     ) -> None: ...
     def to_dict(self) -> dict[str, Any]: ...

@@ -22,6 +22,9 @@ _SMALL_FILES = [
     "chat_template.json",
     "vocab.json",
     "merges.txt",
+    "adapter_config.json",
+    "adapter_model.safetensors",  # Its tensors say what is adapted, so a plan needs it too.
+    "base_model.json",
 ]
 _WEIGHT_FILES = ["*.safetensors", "model.safetensors.index.json"]
 # Subfolders and consolidated files hold second copies of the weights, for other programs.
@@ -39,7 +42,7 @@ def resolve_model(
     name = os.fspath(name_or_path)
     folder = Path(name).expanduser()
     if name and os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises on an overlong name)
-        pickled = any(folder.glob("pytorch_model*.bin"))
+        pickled = any(folder.glob("pytorch_model*.bin")) or (folder / "adapter_model.bin").exists()
         if weights and pickled and not any(folder.glob("*.safetensors")):
             raise _no_safetensors(name)
         return folder

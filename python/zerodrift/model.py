@@ -13,6 +13,7 @@ from zerodrift.errors import InputError
 from zerodrift.hub import resolve_model
 from zerodrift.options import Settings
 from zerodrift.text import Tokenizer
+from zerodrift.text.files import read_object
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Model:
         tokenizer_folder: Path | None = None,
         weights: bool = True,
     ) -> Model:
-        """Downloads the model if it is a hub id. No weights are read yet."""
+        """Downloads a hub id, and an adapter's base if that is one. No weights are read yet."""
         if not isinstance(name, str | os.PathLike):
             raise InputError(
                 f"model must be a hub id or a folder, not a {type(name).__name__} object. "
@@ -38,8 +39,14 @@ class Model:
             )
         revision = (settings["model_init_kwargs"] or {}).get("revision")
         folder = resolve_model(name, revision=revision, weights=weights)
-        tokenizer = Tokenizer.load(tokenizer_folder or folder)
         options = settings.engine_options()
+        base = find_base(folder, settings["base_model"], weights=weights)
+        if base is None or tokenizer_folder is not None:
+            tokenizer = Tokenizer.load(tokenizer_folder or folder)
+        else:
+            tokenizer = Tokenizer.load(folder, model_folder=base) or Tokenizer.load(base)
+        if base is not None:
+            options["base_model"] = str(base)
         if tokenizer is not None:
             if options.get("valid_vocab_size") is None:
                 options["valid_vocab_size"] = tokenizer.size
@@ -64,6 +71,24 @@ class Model:
 
     def load_policy(self) -> _engine.Policy:
         return _engine.Policy(str(self.folder), self.options)
+
+
+def find_base(folder: Path, name: str | None, *, weights: bool = True) -> Path | None:
+    """The folder of the base that an adapter names, or of `name`; None for a whole model."""
+    if not (path := folder / "adapter_config.json").exists():
+        return None
+    if name is not None:
+        return resolve_model(name, weights=weights)
+    config = read_object(path)
+    name, revision = config.get("base_model_name_or_path"), config.get("revision")
+    if not isinstance(name, str):
+        raise InputError(f"{path} names no base; set base_model")
+    try:
+        return resolve_model(name, revision=revision, weights=weights)
+    except InputError as error:
+        raise InputError(
+            f"the adapter {folder} needs its base, but {error}; set base_model"
+        ) from None
 
 
 def _end_of_turn(tokenizer: Tokenizer, variables: dict[str, Any]) -> list[int]:

@@ -17,7 +17,7 @@ from zerodrift.errors import InputError
 from zerodrift.evaluation import evaluate
 from zerodrift.hub import push_folder
 from zerodrift.model import Model
-from zerodrift.options import resolve
+from zerodrift.options import Settings, apply_peft_config, resolve
 from zerodrift.task import Task, read_dataset
 from zerodrift.terminal import notice
 from zerodrift.text import tokenizer_folder
@@ -34,7 +34,6 @@ Reward = str | Callable[..., Any]
 StrPath = str | os.PathLike[str]
 
 _UNSUPPORTED_ARGUMENTS = {
-    "peft_config": "Leave it out to train every weight.",
     "quantization_config": "Quantised models are not trained.",
     "reward_processing_classes": "Call a reward model from inside a reward function.",
     "optimizers": "The optimizer is AdamW; set it up through GRPOConfig.",
@@ -55,7 +54,8 @@ class GRPOTrainer:
 
     A reward is a function, the name of a built-in one, or `"file.py:function"`. A dataset is a list
     of dicts, a `datasets.Dataset`, a path or a hub id; `eval_dataset` may be a dict of those.
-    `processing_class` replaces the model's own tokenizer.
+    `processing_class` replaces the model's own tokenizer. `peft_config`, a `LoraConfig` or a dict
+    of its fields, sets the `lora_*` options.
     """
 
     def __init__(
@@ -68,6 +68,7 @@ class GRPOTrainer:
         processing_class: Any = None,
         *,
         callbacks: Sequence[object] | None = None,
+        peft_config: Any = None,
         **unsupported: Any,
     ) -> None:
         refuse_torch_launchers()
@@ -76,6 +77,9 @@ class GRPOTrainer:
             raise InputError("train_dataset is required")
         self._given_args = GRPOConfig() if args is None else args
         self._args = _fix(self._given_args)
+        self._own_args = dict(vars(self._args))
+        if peft_config is not None:
+            apply_peft_config(peft_config, Settings(vars(self._args)))
         self._settings = settings = resolve(vars(self._args))
         _engine.check_options(settings.engine_options())
         choose_sinks(self._args.report_to)
@@ -148,7 +152,7 @@ class GRPOTrainer:
         """
         if self._session is not None:
             raise InputError("train() is already running")
-        if changed := _differences(vars(self._given_args), vars(self._args)):
+        if changed := _differences(vars(self._given_args), self._own_args):
             notice(f"changed after this trainer was built, and so not used: {', '.join(changed)}")
         resume = resume_from_checkpoint
         if resume is None:
@@ -189,10 +193,13 @@ class GRPOTrainer:
         self._run.callbacks.fire("on_evaluate", metrics=metrics)
         return metrics
 
-    def save_model(self, output_dir: StrPath | None = None) -> None:
-        """Writes the current weights, in `save_dtype`, with the config and the tokenizer."""
+    def save_model(self, output_dir: StrPath | None = None, *, merge: bool = False) -> None:
+        """Writes the current weights, in `save_dtype`, with the config and the tokenizer.
+
+        Adapters are written alone, as PEFT reads them, or with `merge` added into their base.
+        """
         folder = self._args.output_dir if output_dir is None else os.fspath(output_dir)
-        self._run.engine.policy.save(folder, self._args.save_dtype)
+        self._run.engine.policy.save(folder, self._args.save_dtype, merge)
 
     def push_to_hub(self, **model_card: Any) -> str:
         """Uploads the current model to `hub_model_id`, and returns the repository's address."""

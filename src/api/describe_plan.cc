@@ -11,13 +11,17 @@ Json describe_plan(const Path& model_folder, const Options& options, int64_t pro
   const MemoryPlan plan =
       engine.planner.training(options, training_workload(options, prompt_length));
   int64_t parameters = 0;
+  int64_t trained = 0;
   int64_t slices = 0;
   for (const Parameter& parameter : engine.model.parameters()) {
+    trained += parameter.trained ? parameter.size() : 0;
+    if (parameter.adapter) continue;
     parameters += parameter.size();
     slices += parameter.expert >= 0 ? 1 : 0;
   }
   const WorkLimits& limits = plan.limits;
   return {{"parameters", parameters},
+          {"trained_parameters", trained},
           {"expert_slices", slices},
           {"peak_bytes", plan.peak},
           {"tensor_bytes", plan.tensor_peak},

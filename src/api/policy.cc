@@ -8,6 +8,7 @@
 #include "base/machine.h"
 #include "io/options_json.h"
 #include "learn/learner.h"
+#include "model/adapter_config.h"
 #include "policy/editor.h"
 #include "sample/sampler.h"
 
@@ -35,11 +36,11 @@ Runtime planned_runtime(const Engine& engine, const Snapshot& snapshot, Task tas
 Engine::Engine(Path model_folder, const Options& options)
     : folder(std::move(model_folder)),
       device(device_for(options)),
-      model(Model::read(folder)),
-      planner(model, *device, options) {}
+      model(read_model(folder, options)),
+      planner(model, *device, options, weights_folder()) {}
 
 void Engine::load(const Options& options, bool training) {
-  store.emplace(device, model, folder, precision_of(options.dtype), training);
+  store.emplace(device, model, weights_folder(), precision_of(options.dtype), training);
 }
 
 Policy::Policy(std::shared_ptr<State> state) : state_(std::move(state)) {}
@@ -103,8 +104,8 @@ void Policy::apply_weight_update(int64_t version,
   });
 }
 
-void Policy::save(const std::filesystem::path& folder, const std::string& dtype) const {
-  state_->store->save(folder, precision_of(dtype) == Precision::kBfloat16);
+void Policy::save(const std::filesystem::path& folder, const std::string& dtype, bool merge) const {
+  state_->store->save(folder, precision_of(dtype) == Precision::kBfloat16, merge);
 }
 
 }  // namespace zerodrift

@@ -11,10 +11,13 @@ namespace zerodrift {
 
 // A model with its device and memory planner, before and after its weights are loaded.
 struct Engine {
-  // Reads config.json only.
+  // Reads no weights. The folder holds a model or an adapter.
   Engine(Path model_folder, const Options& options);
 
   void load(const Options& options, bool training);
+  const Path& weights_folder() const {
+    return model.adapters() ? model.adapters().spec().base : folder;
+  }
 
   Path folder;
   std::shared_ptr<Device> device;

@@ -7,16 +7,15 @@ namespace zerodrift {
 namespace {
 
 // The stored tensors whose parameters value() has.
-std::map<std::string, HostTensor> download(Device& device, const Storage& storage,
+std::map<std::string, HostTensor> download(Device& device, const Master& master,
                                            const std::function<Tensor(ParameterId)>& value) {
   std::map<std::string, HostTensor> tensors;
-  for (const StoredTensor& stored : storage.tensors()) {
+  for (const StoredTensor& stored : master.editable()) {
     if (!value(stored.parts.front())) continue;
-    HostTensor& tensor = tensors[stored.name] = {stored.shape, {}};
-    for (const ParameterId id : stored.parts) {
-      const std::vector<float> part = device.to_host(value(id));
-      tensor.values.insert(tensor.values.end(), part.begin(), part.end());
-    }
+    const auto part = [&](ParameterId id, std::span<float> out) {
+      device.download(value(id), out);
+    };
+    tensors[stored.name] = {stored.shape, stored.join(part)};
   }
   return tensors;
 }
@@ -83,14 +82,14 @@ ProbedUpdate probe_update(const Path& model_folder, const Options& options, cons
   const AdamW optimizer(device, model.parameters(), options);
   policy.apply_weight_update(1, [&](const Master& master) {
     probed.gradients =
-        download(device, master.storage(), [&](ParameterId id) { return gradients.totals()[id]; });
+        download(device, master, [&](ParameterId id) { return gradients.totals()[id]; });
     const AdamW::Proposal proposal = optimizer.propose(master, gradients, options.learning_rate, 1);
     lesson.metrics.set("grad_norm", proposal.gradient_norm);
     lesson.metrics.set("update_l2", proposal.update_norm);
     return proposal.update;
   });
   probed.updated = policy.with_master([&](const Master& master) {
-    return download(device, master.storage(), [&](ParameterId id) { return master.value(id); });
+    return download(device, master, [&](ParameterId id) { return master.value(id); });
   });
   probed.numbers["metrics"] = lesson.metrics.values();
   for (size_t g = 0; g < groups.size(); ++g) {

@@ -5,6 +5,8 @@
 #include "api/policy_state.h"
 #include "base/float_mode.h"
 #include "io/options_json.h"
+#include "model/adapter_config.h"
+#include "model/adapter_files.h"
 #include "train/checkpoint.h"
 #include "train/logs.h"
 #include "train/run_folder.h"
@@ -66,13 +68,17 @@ bool same_tensor(const TensorFiles& first, const TensorFiles& second, const std:
   return true;
 }
 
+TensorFiles weights_in(const Path& folder) {
+  return {folder, holds_adapter(folder) ? kAdapterWeights : "model"};
+}
+
 void add_differing_tensors(const Path& first, const Path& second, Json& result) {
   const auto theirs = list_checkpoints(second);
   for (const auto& [step, folder] : list_checkpoints(first)) {
     if (step < result["step"] || !theirs.contains(step)) continue;
     result["checkpoint_step"] = step;
-    const TensorFiles a(folder, "model");
-    const TensorFiles b(theirs.at(step), "model");
+    const TensorFiles a = weights_in(folder);
+    const TensorFiles b = weights_in(theirs.at(step));
     for (const auto& [name, entry] : a.entries()) {
       if (!same_tensor(a, b, name)) result["tensors"].push_back(name);
     }
@@ -118,7 +124,9 @@ int64_t verify_run(const Replay& replay) {
   std::optional<Checkpoint> checkpoint;
   if (!replay.checkpoint.empty()) checkpoint = Checkpoint::open(replay.checkpoint);
 
-  const bool needs_original = !checkpoint || options.beta != 0;
+  // An adapter's checkpoint names a base that may have moved too.
+  const bool moved = !replay.model_folder.empty() && checkpoint && holds_adapter(replay.checkpoint);
+  const bool needs_original = !checkpoint || options.beta != 0 || moved;
   const Path original = replay.model_folder.empty() ? record.model_folder : replay.model_folder;
   Engine engine(needs_original ? original : replay.checkpoint, options);
   const MemoryPlan plan =

@@ -93,6 +93,11 @@ struct Trainer::State {
     if (options.router_aux_loss_coef != 0 && engine->model.spec().moe.router.experts == 0) {
       texts.emplace_back("The model has no experts, so router_aux_loss_coef has no effect.");
     }
+    if (options.lora_dropout != 0) {
+      texts.emplace_back(
+          "lora_dropout is treated as 0: with dropout, the learner would score another policy than "
+          "the one that sampled.");
+    }
     return texts;
   }
 

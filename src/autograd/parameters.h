@@ -27,8 +27,9 @@ struct Parameter {
   Role role = Role::kMatrix;
   bool trained = true;
   bool starts_at_zero = false;
-  int64_t layer = -1;   // or -1 outside the layers
-  int64_t expert = -1;  // or -1 outside the routed experts
+  bool adapter = false;  // a LoRA factor, which the model's own files do not hold
+  int64_t layer = -1;    // or -1 outside the layers
+  int64_t expert = -1;   // or -1 outside the routed experts
 
   int64_t size() const { return rows * cols; }
   bool is_matrix() const { return role == Role::kMatrix || role == Role::kFullMatrix; }

@@ -175,7 +175,7 @@ void bind_policy(nb::module_& module) {
           "prompts"_a, "options"_a, "first_row"_a = 0)
       .def("score", &score_pairs, "pairs"_a, "options"_a)
       .def("apply_weight_update", &update_from_python, "version"_a, "callback"_a)
-      .def("save", &Policy::save, "folder"_a, "dtype"_a = "float32", released);
+      .def("save", &Policy::save, "folder"_a, "dtype"_a = "float32", "merge"_a = false, released);
 }
 
 void bind_trainer(nb::module_& module) {

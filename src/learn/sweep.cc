@@ -24,7 +24,8 @@ Sweep::Sweep(const Runtime& runtime, const MicroBatch& batch, Gradients* gradien
       kept_(model_.layers()),
       output_(forward(kEntry, embedded(), nullptr)) {
   for (int64_t layer = 0; layer < model_.layers(); ++layer) {
-    output_ = forward(layer, output_, gradients != nullptr ? &kept_[layer] : nullptr);
+    const bool returns = gradients != nullptr && layer >= model_.lowest_trained_layer();
+    output_ = forward(layer, output_, returns ? &kept_[layer] : nullptr);
   }
 }
 
@@ -153,6 +154,7 @@ std::vector<TokenScore> Sweep::learn(const Filter& filter, const TokenLoss& loss
   device_.add_rows(std::exchange(dhead, Tensor()), batch_.predicted, dh);
   for (int64_t layer = model_.layers() - 1; layer >= 0; --layer) {
     dh = backward(layer, std::move(kept_[layer]), std::move(dh));
+    if (layer == model_.lowest_trained_layer()) return scores;
   }
   dh = backward(kEntry, {.input = embedded()}, std::move(dh));
   for (const Range& rows : batch_.group_rows) {

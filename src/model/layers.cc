@@ -10,34 +10,33 @@ const RouterRule& checked_rule(const MoeSpec& moe) {
 
 }  // namespace
 
-AttentionProjections::AttentionProjections(const Scope& scope, const ModelSpec& spec) {
-  const int64_t queries = spec.heads.heads * spec.heads.head_dim;
-  const int64_t keys = spec.heads.kv_heads * spec.heads.head_dim;
-  qkv_ = {scope.linear("q_proj", queries, spec.hidden, spec.qkv_bias),
-          scope.linear("k_proj", keys, spec.hidden, spec.qkv_bias),
-          scope.linear("v_proj", keys, spec.hidden, spec.qkv_bias)};
-  output_ = scope.linear("o_proj", spec.hidden, queries, spec.output_bias);
-}
+AttentionProjections::AttentionProjections(const Scope& scope, const ModelSpec& spec)
+    : qkv_(scope,
+           {{"q_proj", spec.heads.heads * spec.heads.head_dim},
+            {"k_proj", spec.heads.kv_heads * spec.heads.head_dim},
+            {"v_proj", spec.heads.kv_heads * spec.heads.head_dim}},
+           spec.hidden, spec.qkv_bias),
+      output_(scope, {{"o_proj", spec.hidden}}, spec.heads.heads * spec.heads.head_dim,
+              spec.output_bias) {}
 
 Heads AttentionProjections::split(const Pass& pass, const Var& x) const {
-  const std::vector<Var> qkv = linear(pass, x, qkv_, pass.precision);
+  const std::vector<Var> qkv = qkv_(pass, x);
   return {qkv[0], qkv[1], qkv[2], x};
 }
 
 Var AttentionProjections::merge(const Pass& pass, const Var& y) const {
-  return linear(pass, y, output_, pass.precision);
+  return output_(pass, y).front();
 }
 
 Mlp::Mlp(const Scope& scope, int64_t hidden, int64_t width, bool bias)
-    : gate_up_{scope.linear("gate_proj", width, hidden, bias),
-               scope.linear("up_proj", width, hidden, bias)},
-      down_(scope.linear("down_proj", hidden, width, bias)) {}
+    : gate_up_(scope, {{"gate_proj", width}, {"up_proj", width}}, hidden, bias),
+      down_(scope, {{"down_proj", hidden}}, width, bias) {}
 
 Var Mlp::operator()(const Pass& pass, const Var& x) const {
-  std::vector<Var> gate_up = linear(pass, x, gate_up_, pass.precision);
+  std::vector<Var> gate_up = gate_up_(pass, x);
   const Var inner = gate(pass, Activation::kSilu, gate_up[0], gate_up[1]);
   gate_up.clear();
-  return linear(pass, inner, down_, pass.precision);
+  return down_(pass, inner).front();
 }
 
 void check_experts(const MoeSpec& moe) {

@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "model/scope.h"
+#include "model/projections.h"
 #include "model/spec.h"
 
 namespace zerodrift {
@@ -31,8 +31,8 @@ class AttentionProjections {
   Var merge(const Pass& pass, const Var& y) const;
 
  private:
-  std::array<Linear, 3> qkv_;
-  Linear output_;
+  Projections qkv_;
+  Projections output_;
 };
 
 // down(silu(gate x) * up x)
@@ -43,8 +43,8 @@ class Mlp {
   Var operator()(const Pass& pass, const Var& x) const;
 
  private:
-  std::array<Linear, 2> gate_up_;
-  Linear down_;
+  Projections gate_up_;
+  Projections down_;
 };
 
 // Throws InputError unless there is at least one routed expert, and from one to all are active.

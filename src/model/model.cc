@@ -6,21 +6,37 @@
 #include "model/arch/architectures.h"
 
 namespace zerodrift {
+namespace {
 
-Model::Model(std::string config_text, const std::string& source)
+// transformers holds a layer's routed experts fused, in one module, whatever their files' layout.
+std::string experts_module(const ModelSpec& spec) {
+  for (const ExpertNames& names : spec.expert_names) {
+    if (names.gate.ends_with(".gate_up_proj")) return names.gate.substr(0, names.gate.rfind('.'));
+  }
+  return "mlp.experts";
+}
+
+}  // namespace
+
+Model::Model(std::string config_text, const std::string& source, const AdapterSpec& adapter)
     : config_text_(std::move(config_text)),
-      spec_(read_architecture({parse_json(config_text_, source), source})) {
-  const Scope root(parameters_);
+      spec_(read_architecture({parse_json(config_text_, source), source})),
+      adapters_(adapter, experts_module(spec_)) {
+  const Scope root(parameters_, adapter ? &adapters_ : nullptr);
   embedding_ = root.in("model").linear("embed_tokens", spec_.vocabulary, spec_.hidden).weight;
   network_ = spec_.build(spec_, root.in("model"));
   head_ = spec_.tied ? embedding_ : root.linear("lm_head", spec_.vocabulary, spec_.hidden).weight;
+  if (!adapter) return;
+  adapters_.check_targets();
+  for (Parameter& parameter : parameters_) parameter.trained = parameter.adapter;
+  lowest_trained_layer_ = parameters_[adapters_.all().front().a].layer;
 }
 
-Model Model::read(const Path& folder) {
+Model Model::read(const Path& folder, const AdapterSpec& adapter) {
   if (!std::filesystem::is_directory(folder))
     fail("there is no model folder '{}'", folder.string());
   const Path config = folder / "config.json";
-  Model model(read_file(config), config.string());
+  Model model(read_file(config), config.string(), adapter);
   if (const Path path = folder / "generation_config.json"; std::filesystem::exists(path)) {
     const Json generation = read_json(path);
     for (const int64_t id : ConfigReader(generation, path.string()).integers("eos_token_id")) {

@@ -18,14 +18,17 @@ struct LayerContext {
 // The one forward pass, for sampler and learner alike. A Model holds no weights.
 class Model {
  public:
-  // `source` names the config in messages.
-  Model(std::string config_text, const std::string& source);
+  // `source` names the config in messages. With adapters, nothing else is trained.
+  Model(std::string config_text, const std::string& source, const AdapterSpec& adapter = {});
   // Reads config.json, and the EOS ids of generation_config.json.
-  static Model read(const Path& folder);
+  static Model read(const Path& folder, const AdapterSpec& adapter = {});
 
   const ModelSpec& spec() const { return spec_; }
   const std::string& config_text() const { return config_text_; }
   const Parameters& parameters() const { return parameters_; }
+  const Adapters& adapters() const { return adapters_; }
+  // The backward pass can stop after this layer; -1 if it must reach the embedding.
+  int64_t lowest_trained_layer() const { return lowest_trained_layer_; }
   int64_t layers() const { return std::ssize(spec_.layers); }
   ParameterId embedding() const { return embedding_; }
   ParameterId head() const { return head_; }
@@ -48,6 +51,8 @@ class Model {
   std::string config_text_;
   ModelSpec spec_;
   Parameters parameters_;
+  Adapters adapters_;
+  int64_t lowest_trained_layer_ = -1;
   ParameterId embedding_;
   ParameterId head_;
   Network network_;

@@ -50,6 +50,10 @@ Linear Scope::linear(const std::string& name, int64_t outputs, int64_t inputs, b
   return linear;
 }
 
+std::string Scope::module(const std::string& name) const {
+  return experts_ == 0 ? prefix_ + name : adapters_->experts_module(layer_) + "." + name;
+}
+
 RmsNorm Scope::norm(const std::string& name, int64_t width, float epsilon) const {
   return {declare({name + ".weight", 1, width, Role::kGain}), width, epsilon};
 }

@@ -3,6 +3,7 @@
 #include <string>
 
 #include "autograd/parameters.h"
+#include "model/adapter.h"
 #include "ops/linear.h"
 #include "ops/rowwise.h"
 
@@ -11,7 +12,8 @@ namespace zerodrift {
 // Declares parameters under a name prefix, as layers are built.
 class Scope {
  public:
-  explicit Scope(Parameters& parameters) : parameters_(&parameters) {}
+  explicit Scope(Parameters& parameters, Adapters* adapters = nullptr)
+      : parameters_(&parameters), adapters_(adapters) {}
 
   Scope in(const std::string& name) const;
   Scope layer(int64_t index) const;
@@ -24,8 +26,15 @@ class Scope {
   Linear linear(const std::string& name, int64_t outputs, int64_t inputs, bool bias = false) const;
   RmsNorm norm(const std::string& name, int64_t width, float epsilon) const;
 
+  // Null for a model without adapters.
+  Adapters* adapters() const { return adapters_; }
+  int64_t expert_count() const { return experts_; }
+  // transformers' name for a projection declared here, in a model with adapters.
+  std::string module(const std::string& name) const;
+
  private:
   Parameters* parameters_;
+  Adapters* adapters_;
   std::string prefix_;
   int64_t layer_ = -1;
   int64_t experts_ = 0;

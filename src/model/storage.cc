@@ -43,10 +43,11 @@ const ExpertNames* find_names(const Model& model, const TensorFiles& files) {
   const ExpertNames* best = nullptr;
   int64_t most = -1;
   for (const ExpertNames& names : model.spec().expert_names) {
-    const int64_t found = std::count_if(
-        model.parameters().begin(), model.parameters().end(), [&](const Parameter& parameter) {
-          return parameter.expert <= 0 && files.contains(stored_name(parameter, &names));
-        });
+    const int64_t found = std::count_if(model.parameters().begin(), model.parameters().end(),
+                                        [&](const Parameter& parameter) {
+                                          return parameter.expert <= 0 && !parameter.adapter &&
+                                                 files.contains(stored_name(parameter, &names));
+                                        });
     if (found > most) std::tie(best, most) = std::pair(&names, found);
   }
   return best;
@@ -68,7 +69,52 @@ void check_head_is_a_copy(const TensorFiles& files, const StoredTensor& embeddin
   }
 }
 
+std::vector<float> transposed(std::span<const float> values, size_t rows) {
+  std::vector<float> result(values.size());
+  const size_t cols = values.size() / rows;
+  for (size_t row = 0; row < rows; ++row) {
+    for (size_t col = 0; col < cols; ++col) result[col * rows + row] = values[row * cols + col];
+  }
+  return result;
+}
+
 }  // namespace
+
+std::vector<float> StoredTensor::join(
+    const std::function<void(ParameterId, std::span<float>)>& part) const {
+  std::vector<float> values(element_count(shape));
+  const size_t size = values.size() / parts.size();
+  for (size_t i = 0; i < parts.size(); ++i)
+    part(parts[i], std::span(values).subspan(i * size, size));
+  if (strands > 1) return transposed(values, strands);
+  return values;
+}
+
+void StoredTensor::split(
+    std::span<const float> values,
+    const std::function<void(ParameterId, std::span<const float>)>& part) const {
+  std::vector<float> in_order;
+  if (strands > 1) values = in_order = transposed(values, values.size() / strands);
+  const size_t size = values.size() / parts.size();
+  for (size_t i = 0; i < parts.size(); ++i) part(parts[i], values.subspan(i * size, size));
+}
+
+void StoredTensor::check_in(const TensorFiles& files, const char* authority) const {
+  const std::string folder = files.folder().string();
+  if (!files.contains(name)) fail("{}: the tensor {} is missing", folder, name);
+  if (const Shape& found = files.entries().at(name).shape; found != shape) {
+    fail("{}: the tensor {} has shape {}, but {} implies {}", folder, name, format_shape(found),
+         authority, format_shape(shape));
+  }
+}
+
+void read_finite(const TensorFiles& files, const std::string& name, int64_t first,
+                 std::span<float> out) {
+  files.read(name, first, out);
+  int64_t bad = 0;
+  for (const float value : out) bad += std::isfinite(value) ? 0 : 1;
+  if (bad > 0) fail("{}: the tensor {} holds NaN or infinity", files.folder().string(), name);
+}
 
 Storage::Storage(const Model& model) : model_(&model) {
   const auto& names = model.spec().expert_names;
@@ -84,7 +130,7 @@ void Storage::lay_out(const ExpertNames* names) {
   const Parameters& parameters = model_->parameters();
   std::map<std::string, std::vector<ParameterId>> parts_by_name;
   for (ParameterId id = 0; id < std::ssize(parameters); ++id) {
-    parts_by_name[stored_name(parameters[id], names)].push_back(id);
+    if (!parameters[id].adapter) parts_by_name[stored_name(parameters[id], names)].push_back(id);
   }
   places_.resize(parameters.size());
   for (auto& [name, parts] : parts_by_name) {
@@ -109,11 +155,7 @@ void Storage::check(const TensorFiles& files) const {
   std::set<std::string> expected;
   for (const StoredTensor& tensor : tensors_) {
     expected.insert(tensor.name);
-    if (!files.contains(tensor.name)) fail("{}: the tensor {} is missing", folder, tensor.name);
-    if (const Shape& shape = files.entries().at(tensor.name).shape; shape != tensor.shape) {
-      fail("{}: the tensor {} has shape {}, but config.json implies {}", folder, tensor.name,
-           format_shape(shape), format_shape(tensor.shape));
-    }
+    tensor.check_in(files, "config.json");
   }
   for (const auto& [name, entry] : files.entries()) {
     // Old Llama files hold their RoPE frequencies, which follow from the config.
@@ -128,11 +170,7 @@ void Storage::check(const TensorFiles& files) const {
 
 void Storage::read(const TensorFiles& files, ParameterId id, int64_t first,
                    std::span<float> out) const {
-  const std::string& name = name_of(id);
-  files.read(name, places_[id].offset + first, out);
-  int64_t bad = 0;
-  for (const float value : out) bad += std::isfinite(value) ? 0 : 1;
-  if (bad > 0) fail("{}: the tensor {} holds NaN or infinity", files.folder().string(), name);
+  read_finite(files, name_of(id), places_[id].offset + first, out);
 }
 
 std::vector<TensorToWrite> Storage::to_write(const Source& source, bool bfloat16) const {
@@ -155,6 +193,25 @@ std::vector<TensorToWrite> Storage::to_write(const Source& source, bool bfloat16
   return tensors;
 }
 
+std::vector<bool> stored_in_bfloat16(const Model& model, const Path& folder) {
+  const Parameters& parameters = model.parameters();
+  std::vector<bool> narrow(parameters.size());
+  try {
+    const TensorFiles files(folder, "model");
+    const Storage storage(model, files);
+    for (const StoredTensor& tensor : storage.tensors()) {
+      for (const ParameterId id : tensor.parts) {
+        narrow[id] = files.entries().at(tensor.name).dtype == "BF16";
+      }
+    }
+  } catch (const InputError&) {  // loading reports it; a plan needs no weights
+    const Json config = Json::parse(model.config_text());
+    const bool all = config.value("dtype", config.value("torch_dtype", Json())) == "bfloat16";
+    for (size_t id = 0; id < narrow.size(); ++id) narrow[id] = all && !parameters[id].adapter;
+  }
+  return narrow;
+}
+
 void write_model_extras(const Path& folder, const Model& model, bool bfloat16,
                         std::span<const Path> sources) {
   // transformers loads the weights in the dtype that the config names.
@@ -163,8 +220,10 @@ void write_model_extras(const Path& folder, const Model& model, bool bfloat16,
     if (config.contains(key)) config[key] = bfloat16 ? "bfloat16" : "float32";
   }
   write_json(folder / "config.json", config);
+  copy_companion_files(folder, sources);
+}
 
-  // The tokenizer comes whole from the first source that has one.
+void copy_companion_files(const Path& folder, std::span<const Path> sources) {
   const auto tokenizer = std::find_if(sources.begin(), sources.end(), [](const Path& source) {
     return fs::exists(source / "tokenizer.json") || fs::exists(source / "tokenizer_config.json");
   });

@@ -11,13 +11,28 @@
 
 namespace zerodrift {
 
-// A tensor in a file: these parameters, one after another.
+// A tensor in a file: these parameters, all of one size, one after another.
 struct StoredTensor {
   std::string name;
   Shape shape;
   std::vector<ParameterId> parts;
+  // That sequence is cut into this many strands, and the file takes an element of each in turn.
+  int64_t strands = 1;
+
+  // The tensor's elements from its parts', and back.
+  std::vector<float> join(const std::function<void(ParameterId, std::span<float>)>& part) const;
+  void split(std::span<const float> values,
+             const std::function<void(ParameterId, std::span<const float>)>& part) const;
+
+  // Throws InputError unless `files` hold it in the shape that `authority` implies.
+  void check_in(const TensorFiles& files, const char* authority) const;
 };
 
+// Reads a tensor's elements from `first` on. Throws InputError if one is not finite.
+void read_finite(const TensorFiles& files, const std::string& name, int64_t first,
+                 std::span<float> out);
+
+// Adapters are not part of it; see adapter_files.h.
 class Storage {
  public:
   // The layout that a new model of this architecture is saved in.
@@ -53,7 +68,15 @@ class Storage {
   std::vector<Place> places_;  // by ParameterId
 };
 
-// Writes config.json, with its dtype set, and copies the tokenizer's and generation files.
+// By ParameterId, whether the model in `folder` stores the parameter in BF16. If its weights cannot
+// be read, config.json's dtype decides.
+std::vector<bool> stored_in_bfloat16(const Model& model, const Path& folder);
+
+// Copies the files of the first of `sources` that has a tokenizer, and the last one's generation
+// config.
+void copy_companion_files(const Path& folder, std::span<const Path> sources);
+
+// Writes config.json, with its dtype set, and copies the companion files.
 void write_model_extras(const Path& folder, const Model& model, bool bfloat16,
                         std::span<const Path> sources);
 

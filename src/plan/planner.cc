@@ -4,6 +4,7 @@
 
 #include "base/machine.h"
 #include "base/text.h"
+#include "model/adapter_files.h"
 #include "policy/policy_store.h"
 
 namespace zerodrift {
@@ -95,24 +96,45 @@ Workload checked_workload(std::span<const Group> groups, const ModelSpec& spec,
   return work;
 }
 
-Planner::Planner(const Model& model, const Device& device, const Options& options)
+Planner::Planner(const Model& model, const Device& device, const Options& options,
+                 const Path& folder)
     : model_(model),
       device_(device),
       costs_(model),
       precision_(precision_of(options.dtype)),
+      stored_narrow_(folder.empty() ? std::vector<bool>(model.parameters().size())
+                                    : stored_in_bfloat16(model, folder)),
       threads_(options.threads.value_or(usable_cpus())),
       process_bytes_(std::max(kLeastAllowance, resident_memory() + kProcessGrowth)),
       limit_(options.max_memory.value_or(resident_memory() + free_memory() / 16 * 15)),
-      stated_limit_(options.max_memory.has_value()) {}
+      stated_limit_(options.max_memory.has_value()) {
+  // An adapter's tensor is read and written whole, and reordered in a second buffer.
+  for (const StoredTensor& tensor : adapter_tensors(model)) {
+    adapter_buffers_ = std::max(adapter_buffers_, 2 * element_count(tensor.shape) * kFloat);
+  }
+}
 
-int64_t Planner::snapshot_bytes(bool trained_only) const {
+int64_t Planner::trained_bytes() const {
   int64_t bytes = 0;
   for (const Parameter& p : model_.parameters()) {
-    if (trained_only && !p.trained) continue;
-    bytes += round_up(p.is_matrix()
-                          ? device_.packed_bytes(p.rows, p.cols, packed_precision(p, precision_))
-                          : p.size() * kFloat,
-                      Arena::kAlignment);
+    if (p.trained) bytes += round_up(p.size() * kFloat, Arena::kAlignment);
+  }
+  return bytes;
+}
+
+// Of the trained parameters, or of the others. What no update will change keeps the precision that
+// it is stored in.
+int64_t Planner::snapshot_bytes(bool trained, bool training) const {
+  int64_t bytes = 0;
+  for (size_t id = 0; id < model_.parameters().size(); ++id) {
+    const Parameter& p = model_.parameters()[id];
+    if (p.trained != trained) continue;
+    const Precision mode =
+        stored_narrow_[id] && !(training && trained) ? Precision::kBfloat16 : precision_;
+    bytes +=
+        round_up(p.is_matrix() ? device_.packed_bytes(p.rows, p.cols, packed_precision(p, mode))
+                               : p.size() * kFloat,
+                 Arena::kAlignment);
   }
   return bytes;
 }
@@ -136,8 +158,8 @@ MemoryPlan Planner::start(const Workload& work) const {
   const int64_t length = work.prompt_length + work.completion_length;
   const int64_t scratch = 2 * kMiB + 16 * model_.spec().vocabulary + 56 * kFloat * length;
   return {.parts = {{"allowance", process_bytes_},
-                    {"scratch",
-                     threads_ * scratch + static_cast<int64_t>(tokens) * kHostBytesPerToken}},
+                    {"scratch", threads_ * scratch + adapter_buffers_ +
+                                    static_cast<int64_t>(tokens) * kHostBytesPerToken}},
           .limit = limit_,
           .stated_limit = stated_limit_};
 }
@@ -211,15 +233,13 @@ void Planner::fit_sampler(const Options& options, const Workload& work, int64_t 
 
 MemoryPlan Planner::training(const Options& options, const Workload& work) const {
   MemoryPlan plan = start(work);
-  int64_t trained = 0;
-  for (const Parameter& p : model_.parameters()) {
-    if (p.trained) trained += round_up(p.size() * kFloat, Arena::kAlignment);
-  }
+  const int64_t trained = trained_bytes();
   const Parameter& embedding = model_.parameters()[model_.embedding()];
   const int64_t lookups = model_.spec().tied && embedding.trained ? embedding.size() * kFloat : 0;
   add_tensors(plan, "weights", trained);
-  add_tensors(plan, "snapshots",
-              snapshot_bytes(false) + (options.beta != 0 ? snapshot_bytes(true) : 0));
+  add_tensors(
+      plan, "snapshots",
+      snapshot_bytes(false, true) + (options.beta != 0 ? 2 : 1) * snapshot_bytes(true, true));
   add_tensors(plan, "gradients", trained + lookups);
   add_tensors(plan, "moments", 2 * trained);
 
@@ -232,7 +252,8 @@ MemoryPlan Planner::training(const Options& options, const Workload& work) const
 
 MemoryPlan Planner::loading() const {
   MemoryPlan plan = start({});
-  add_tensors(plan, "snapshots", snapshot_bytes(false));
+  if (model_.adapters()) add_tensors(plan, "weights", trained_bytes());
+  add_tensors(plan, "snapshots", snapshot_bytes(false, false) + snapshot_bytes(true, false));
   add_work(plan, widest_parameter(), 0, 0);
   return plan;
 }

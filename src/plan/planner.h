@@ -36,8 +36,10 @@ Workload checked_workload(std::span<const Group> groups, const ModelSpec& spec,
 
 class Planner {
  public:
-  // Made before the weights load: it notes what the process holds without them.
-  Planner(const Model& model, const Device& device, const Options& options);
+  // Made before the weights load: it notes what the process holds without them, and how `folder`
+  // stores them.
+  Planner(const Model& model, const Device& device, const Options& options,
+          const Path& folder = {});
 
   MemoryPlan training(const Options& options, const Workload& work) const;
   // For loading the model without training it.
@@ -46,7 +48,8 @@ class Planner {
   MemoryPlan inference(Task task, const Options& options, const Workload& work, int64_t held) const;
 
  private:
-  int64_t snapshot_bytes(bool trained_only) const;
+  int64_t snapshot_bytes(bool trained, bool training) const;
+  int64_t trained_bytes() const;
   int64_t widest_parameter() const;
   MemoryPlan start(const Workload& work) const;
   WorkLimits fit_sweep(const Options& options, const Workload& work, int64_t room,
@@ -58,6 +61,8 @@ class Planner {
   const Device& device_;
   Costs costs_;
   Precision precision_;
+  std::vector<bool> stored_narrow_;  // by ParameterId
+  int64_t adapter_buffers_ = 0;
   int64_t threads_;
   int64_t process_bytes_;
   int64_t limit_;

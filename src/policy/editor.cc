@@ -12,13 +12,16 @@ CopyOnWriteEditor::CopyOnWriteEditor(const PolicyStore& store, const Master& mas
 
 std::vector<std::string> CopyOnWriteEditor::names() const {
   std::vector<std::string> all;
-  for (const StoredTensor& stored : master_.storage().tensors()) all.push_back(stored.name);
+  for (const StoredTensor& stored : master_.editable()) all.push_back(stored.name);
   return all;
 }
 
 const StoredTensor& CopyOnWriteEditor::find(const std::string& name) const {
-  for (const StoredTensor& stored : master_.storage().tensors()) {
+  for (const StoredTensor& stored : master_.editable()) {
     if (stored.name == name) return stored;
+  }
+  if (store_.model().adapters()) {
+    fail("the adapter has no tensor {}, and its base is frozen", name);
   }
   const std::string guess = nearest(name, names());
   fail("the model has no tensor {}{}", name, guess.empty() ? "" : "; did you mean " + guess + "?");
@@ -30,14 +33,9 @@ std::vector<int64_t> CopyOnWriteEditor::shape(const std::string& name) const {
 
 std::span<float> CopyOnWriteEditor::tensor(const std::string& name) {
   if (!copies_.contains(name)) {
-    const StoredTensor& stored = find(name);
-    std::vector<float> values(element_count(stored.shape));
-    const size_t part = values.size() / stored.parts.size();
-    for (size_t i = 0; i < stored.parts.size(); ++i) {
-      store_.device().download(master_.value(stored.parts[i]),
-                               std::span(values).subspan(i * part, part));
-    }
-    copies_.emplace(name, std::move(values));
+    copies_.emplace(name, find(name).join([&](ParameterId id, std::span<float> out) {
+      store_.device().download(master_.value(id), out);
+    }));
   }
   return copies_.at(name);
 }
@@ -49,14 +47,10 @@ PreparedUpdate CopyOnWriteEditor::prepare() {
     if (!std::all_of(values.begin(), values.end(), [](float x) { return std::isfinite(x); })) {
       fail("the update leaves NaN or infinity in {}; nothing was changed", name);
     }
-    size_t first = 0;
-    for (const ParameterId id : find(name).parts) {
-      const Parameter& parameter = store_.model().parameters()[id];
+    find(name).split(values, [&](ParameterId id, std::span<const float> part) {
       ids.push_back(id);
-      tensors.push_back(store_.device().from_host(
-          std::span(values).subspan(first, parameter.size()), parameter.cols));
-      first += parameter.size();
-    }
+      tensors.push_back(store_.device().from_host(part, store_.model().parameters()[id].cols));
+    });
   }
   return {ids, [ids, tensors](Master& master) {
             for (size_t i = 0; i < ids.size(); ++i) master.hold(ids[i], tensors[i]);

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <numeric>
 
+#include "model/adapter_config.h"
+#include "model/adapter_files.h"
+
 namespace zerodrift {
 namespace {
 
@@ -12,6 +15,23 @@ std::vector<ParameterId> in_name_order(const Parameters& parameters) {
   std::sort(ids.begin(), ids.end(),
             [&](ParameterId a, ParameterId b) { return parameters[a].name < parameters[b].name; });
   return ids;
+}
+
+Digest fold_digests(const Model& model, const std::vector<Digest>& digests, bool with_adapters) {
+  Hasher hasher;
+  for (const ParameterId id : in_name_order(model.parameters())) {
+    const Parameter& parameter = model.parameters()[id];
+    if (parameter.adapter && !with_adapters) continue;
+    hasher.add(parameter.name);
+    hasher.add(parameter.rows);
+    hasher.add(parameter.cols);
+    hasher.add(std::as_bytes(std::span(&digests[id], 1)));
+  }
+  if (with_adapters && model.adapters()) {
+    const float scale = model.adapters().spec().scale();
+    hasher.add(std::as_bytes(std::span(&scale, 1)));
+  }
+  return hasher.finish();
 }
 
 }  // namespace
@@ -38,8 +58,26 @@ Master::Master(Device& device, const Model& model, const Path& folder)
       model_(model),
       files_(folder, "model"),
       storage_(model, files_),
+      adapter_tensors_(adapter_tensors(model)),
       tensors_(model.parameters().size()),
-      digests_(model.parameters().size()) {}
+      digests_(model.parameters().size()) {
+  if (model.adapters()) load_adapters();
+}
+
+void Master::load_adapters() {
+  const AdapterSpec& spec = model_.adapters().spec();
+  const auto keep = [&](ParameterId id, std::span<const float> values) {
+    tensors_[id] = device_.from_host(values, model_.parameters()[id].cols);
+  };
+  if (!spec.folder.empty()) return read_adapter_weights(model_, spec.folder, keep);
+  for (const ParameterId id : trained_in_name_order(model_.parameters())) {
+    keep(id, initial_values(model_.parameters()[id], spec.seed));
+  }
+}
+
+const std::vector<StoredTensor>& Master::editable() const {
+  return model_.adapters() ? adapter_tensors_ : storage_.tensors();
+}
 
 Tensor Master::value(ParameterId id) const {
   if (tensors_[id]) return tensors_[id];
@@ -63,27 +101,29 @@ void Master::rehash(std::span<const ParameterId> ids, std::span<const Tensor> va
   }
 }
 
-Digest Master::digest() const {
-  Hasher hasher;
-  for (const ParameterId id : in_name_order(model_.parameters())) {
-    const Parameter& parameter = model_.parameters()[id];
-    hasher.add(parameter.name);
-    hasher.add(parameter.rows);
-    hasher.add(parameter.cols);
-    hasher.add(std::as_bytes(std::span(&digests_[id], 1)));
-  }
-  return hasher.finish();
-}
+Digest Master::digest() const { return fold_digests(model_, digests_, true); }
 
-void Master::write(const Path& folder, bool bfloat16) const {
-  const auto source = [&](ParameterId id, int64_t first, std::span<float> out) {
+Digest Master::base_digest() const { return fold_digests(model_, digests_, false); }
+
+Storage::Source Master::source() const {
+  return [this](ParameterId id, int64_t first, std::span<float> out) {
     if (tensors_[id]) {
       device_.download(tensors_[id].elements({first, first + std::ssize(out)}), out);
     } else {
       storage_.read(files_, id, first, out);
     }
   };
-  write_tensors(folder, "model", storage_.to_write(source, bfloat16));
+}
+
+void Master::write(const Path& folder, bool bfloat16) const {
+  // Each tensor's writer copies its source, so they share this one.
+  const Storage::Source merged = with_adapters_merged(model_, source());
+  write_tensors(folder, "model", storage_.to_write(std::cref(merged), bfloat16));
+}
+
+void Master::write_adapter(const Path& folder, bool bfloat16) const {
+  write_adapter_weights(model_, folder, source(), bfloat16);
+  write_adapter_config(folder, model_, base_digest());
 }
 
 }  // namespace zerodrift

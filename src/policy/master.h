@@ -9,12 +9,14 @@
 namespace zerodrift {
 
 // The FP32 weights, and their digest. A parameter that has never been given a tensor stays in the
-// model's files and takes no memory. Not thread-safe.
+// model's files and takes no memory; adapters are always held. Not thread-safe.
 class Master {
  public:
   Master(Device& device, const Model& model, const Path& folder);
 
   const Storage& storage() const { return storage_; }
+  // What an update may change: the adapters if there are any, or else the whole model.
+  const std::vector<StoredTensor>& editable() const;
 
   // Absent while the parameter is only in the files.
   const Tensor& held(ParameterId id) const { return tensors_[id]; }
@@ -29,15 +31,23 @@ class Master {
   void rehash(std::span<const ParameterId> ids, std::span<const Tensor> values);
   // Over names, shapes and contents, in name order.
   Digest digest() const;
+  // The digest that the model has without its adapters.
+  Digest base_digest() const;
   Digest digest_of(ParameterId id) const { return digests_[id]; }
 
+  // The whole model, with any adapters merged into it.
   void write(const Path& folder, bool bfloat16) const;
+  void write_adapter(const Path& folder, bool bfloat16) const;
 
  private:
+  void load_adapters();
+  Storage::Source source() const;
+
   Device& device_;
   const Model& model_;
   TensorFiles files_;
   Storage storage_;
+  std::vector<StoredTensor> adapter_tensors_;
   std::vector<Tensor> tensors_;
   std::vector<Digest> digests_;
 };

@@ -2,7 +2,20 @@
 
 #include <utility>
 
+#include "model/adapter_config.h"
+#include "model/adapter_files.h"
+
 namespace zerodrift {
+namespace {
+
+void check_digest(const Master& stored, const Path& folder, const std::string& digest) {
+  if (stored.digest().hex() != digest) {
+    fail("the weights in {} have the digest {}, not the recorded {}", folder.string(),
+         stored.digest().hex(), digest);
+  }
+}
+
+}  // namespace
 
 Precision packed_precision(const Parameter& parameter, Precision mode) {
   return parameter.role == Role::kMatrix ? mode : Precision::kFloat32;
@@ -28,6 +41,10 @@ PolicyStore::PolicyStore(std::shared_ptr<Device> device, const Model& model, con
   }
   first.digest = master_.digest();
   first.precision = precision;
+  if (const Path& adapter = model_.adapters().spec().folder; !adapter.empty()) {
+    check_adapter_base(adapter, model_, master_.base_digest());
+    prefer_tokenizer(adapter);
+  }
 }
 
 Weight PolicyStore::empty_weight(ParameterId id, bool narrow) const {
@@ -119,6 +136,7 @@ void PolicyStore::publish(int64_t version, const PreparedUpdate& update) {
 
 void PolicyStore::restore(const Path& folder, int64_t version, const std::string& digest) {
   const std::lock_guard lock(update_mutex_);
+  if (model_.adapters()) return restore_adapter(folder, version, digest);
   const TensorFiles files(folder, "model");
   const Storage storage(model_, files);
   // A first pass finds the digest and changes nothing.
@@ -129,10 +147,7 @@ void PolicyStore::restore(const Path& folder, int64_t version, const std::string
     stored.rehash({&id, 1}, {&value, 1});
     if (stored.digest_of(id) != master_.digest_of(id)) changed.push_back(id);
   }
-  if (stored.digest().hex() != digest) {
-    fail("the weights in {} have the digest {}, not the recorded {}", folder.string(),
-         stored.digest().hex(), digest);
-  }
+  check_digest(stored, folder, digest);
   for (const ParameterId id : changed) master_.hold(id, master_.value(id));
   publish(version, {changed, [&](Master& master) {
                       for (const ParameterId id : changed) {
@@ -141,8 +156,33 @@ void PolicyStore::restore(const Path& folder, int64_t version, const std::string
                     }});
 }
 
-void PolicyStore::save(const Path& folder, bool bfloat16) const {
+void PolicyStore::restore_adapter(const Path& folder, int64_t version, const std::string& digest) {
+  check_adapter_base(folder, model_, master_.base_digest());
+  Master stored = master_;  // for its digests; the tensors are shared, and left alone
+  read_adapter_weights(model_, folder, [&](ParameterId id, std::span<const float> values) {
+    const Tensor value = device_->from_host(values, model_.parameters()[id].cols);
+    stored.rehash({&id, 1}, {&value, 1});
+  });
+  check_digest(stored, folder, digest);
+  const auto commit = [&](Master& master) {
+    read_adapter_weights(model_, folder, [&](ParameterId id, std::span<const float> values) {
+      device_->upload(values, master.held(id));
+    });
+  };
+  publish(version, {trained_in_name_order(model_.parameters()), commit});
+}
+
+void PolicyStore::save(const Path& folder, bool bfloat16, bool merge) const {
+  const bool adapter = model_.adapters() && !merge;
+  if (adapter ? std::filesystem::exists(folder / "config.json") : holds_adapter(folder)) {
+    fail("'{}' holds {}; save {} in a folder of its own", folder.string(),
+         adapter ? "a model" : "an adapter", adapter ? "the adapter" : "the model");
+  }
   make_folder(folder);
+  if (adapter) {
+    with_master([&](const Master& master) { master.write_adapter(folder, bfloat16); });
+    return copy_companion_files(folder, sources_);
+  }
   with_master([&](const Master& master) { master.write(folder, bfloat16); });
   write_model_extras(folder, model_, bfloat16, sources_);
 }

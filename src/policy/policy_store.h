@@ -63,7 +63,8 @@ class PolicyStore {
 
   // Where saved models find their tokenizer, before the model's own folder.
   void prefer_tokenizer(const Path& folder) { sources_.insert(sources_.begin(), folder); }
-  void save(const Path& folder, bool bfloat16) const;
+  // Adapters are saved alone, unless they are to be merged into their base.
+  void save(const Path& folder, bool bfloat16, bool merge = false) const;
 
  private:
   struct Slot {
@@ -75,6 +76,7 @@ class PolicyStore {
   void fill(std::span<const ParameterId> ids, std::span<const Tensor> values,
             const Weights& weights);
   void publish(int64_t version, const PreparedUpdate& update);
+  void restore_adapter(const Path& folder, int64_t version, const std::string& digest);
 
   std::shared_ptr<Device> device_;
   const Model& model_;

@@ -5,7 +5,8 @@
 
 namespace zerodrift {
 
-// A checkpoint is a model folder with more files. Its state.json lists them all with checksums.
+// A checkpoint is a model's or an adapter's folder with more files. Its state.json lists them all
+// with checksums.
 struct Checkpoint {
   // Checks every file. Throws InputError, naming the one that is missing or damaged.
   static Checkpoint open(const Path& folder);

@@ -53,8 +53,9 @@ void Run::start() {
     }
     std::vector<Path> doomed = {folder_.path() / "final"};
     for (const auto& [step, path] : list_checkpoints(folder_.path())) doomed.push_back(path);
+    const AdapterSpec& adapter = setup_.policy.model().adapters().spec();
     for (const Path& path : doomed) {
-      if (is_inside(record_.model_folder, path)) {
+      if (is_inside(record_.model_folder, path) || (adapter && is_inside(adapter.base, path))) {
         fail(
             "overwrite_output_dir would delete {}, the model being trained; choose another "
             "output_dir",

@@ -11,7 +11,7 @@ from zerodrift.options import Option
 
 # fmt: off
 ARGUMENTS = {argument.name: argument for argument in (
-    Option("model", "str", None, "A model's folder or hub id."),
+    Option("model", "str", None, "A model's or an adapter's folder or hub id."),
     Option("dataset", "str", None,
            "A JSONL, JSON, CSV, TSV or Parquet file, a folder of them, or a hub id."),
     Option("eval_dataset", "str", None, "Held-out prompts, in the same forms."),
@@ -42,6 +42,7 @@ _SAMPLING = {
 }
 _REWARDING = {"answer_column", "reward_weights", "reward_timeout", "max_prompt_length"}
 _OUTPUT = ("output_dir", "overwrite_output_dir", "stop_after_steps", "save_")
+_MERGING = {"output_dir", "save_dtype", "base_model", "threads", "model_init_kwargs"}
 
 
 def _any(option: Option) -> bool:
@@ -49,7 +50,8 @@ def _any(option: Option) -> bool:
 
 
 def _changes_no_bit(option: Option) -> bool:
-    return option.engine and option.role == "layout" and not option.name.startswith(_OUTPUT)
+    layout = option.engine and option.role == "layout"
+    return layout and not option.name.startswith((*_OUTPUT, "lora_"))
 
 
 def _affects_sampling(option: Option) -> bool:
@@ -106,6 +108,12 @@ COMMANDS = {
         ("model", "dataset", "reward_funcs"),
         uses=_affects_evaluation,
         shares_config=True,
+    ),
+    "merge": Command(
+        "Add an adapter into a copy of its base, and write that as a plain model.",
+        "inference:merge",
+        ("model",),
+        uses=lambda option: option.name in _MERGING,
     ),
     "plan": Command(
         "Print the memory that a run would take, without loading the model.",

@@ -1,4 +1,4 @@
-"""`generate`, `score` and `eval`."""
+"""`generate`, `score`, `eval` and `merge`."""
 
 import os
 from pathlib import Path
@@ -75,6 +75,20 @@ def evaluate(request: Request) -> None:
     model = Model.find(request.require("model"), settings).for_prompts(dataset, settings)
     task = Task(dataset, request.require("reward_funcs"), model, settings)
     print(json_line(evaluation.evaluate(model.load_policy(), task, model.options, TrainerState())))
+
+
+def merge(request: Request) -> None:
+    if "output_dir" not in request.options:
+        raise InputError("merge needs --output_dir")
+    settings = settings_of(request)
+    model = Model.find(request.require("model"), settings)
+    if "base_model" not in model.options:
+        raise InputError(f"{model.folder} holds no adapter: it has no adapter_config.json")
+    output = Path(settings["output_dir"])
+    if (output / "config.json").exists():
+        raise InputError(f"{output} already holds a model; choose another output_dir")
+    model.load_policy().save(str(output), settings["save_dtype"], merge=True)
+    print(output)
 
 
 def _raw_rows(source: object, settings: Settings) -> Rows | None:

@@ -1,21 +1,30 @@
 """`verify`, `diff` and `report`: the commands that read what a run wrote."""
 
+from pathlib import Path
 from typing import Any
 
 from zerodrift import _engine
 from zerodrift.cli.commands import Request
 from zerodrift.hub import resolve_model
+from zerodrift.model import find_base
 from zerodrift.report import write_report
 from zerodrift.terminal import json_line, printable, say
+from zerodrift.text.files import read_object
 
 
 def verify(request: Request) -> None:
     model = request.arguments.get("model")
+    folder = resolve_model(model) if model else None
+    # The run may have begun from an adapter, whose base may be on the hub.
+    recorded = read_object(Path(request.arguments["run"], "run.json")).get("model")
+    options = dict(request.options)
+    if base := find_base(folder or Path(str(recorded)), options.get("base_model")):
+        options["base_model"] = str(base)
     steps = _engine.verify(
         request.arguments["run"],
-        request.options,
+        options,
         lambda step, digest: say(f"step {step}  {digest}"),
-        str(resolve_model(model)) if model else "",
+        str(folder or ""),
         request.arguments.get("checkpoint") or "",
     )
     print(f"verified: {_steps(steps)} gave the recorded weights, bit for bit")

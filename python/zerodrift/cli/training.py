@@ -59,7 +59,7 @@ def _longest_prompt(request: Request, model: Model, settings: Settings) -> int:
 def _describe(plan: dict[str, Any]) -> str:
     sizes = {**plan["parts"], "peak": plan["peak_bytes"], "limit": plan["limit_bytes"]}
     sections = (
-        {"parameters": f"{plan['parameters']:,}", "expert_slices": f"{plan['expert_slices']:,}"},
+        {name: f"{plan[name]:,}" for name in ("parameters", "trained_parameters", "expert_slices")},
         {name: f"{size / 2**20:,.1f} MiB" for name, size in sizes.items()},
         {
             name: json_line(value)

@@ -1,7 +1,8 @@
 """Every option: its declaration, its check, and its translation for the engine."""
 
 from zerodrift.options.option import Option
+from zerodrift.options.peft import apply_peft_config
 from zerodrift.options.resolve import Settings, resolve
 from zerodrift.options.table import all_options, find_option
 
-__all__ = ["Option", "Settings", "all_options", "find_option", "resolve"]
+__all__ = ["Option", "Settings", "all_options", "apply_peft_config", "find_option", "resolve"]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from zerodrift.errors import InputError
+from zerodrift.options import trl
 from zerodrift.options.table import all_options, find_option
 
 _MODEL_TUNING = (
@@ -46,6 +47,7 @@ def resolve(given: Mapping[str, Any]) -> Settings:
     tuning += _read_model_init_kwargs(settings)
     _translate_batch(settings)
     _translate_renamed(settings)
+    _translate_use_peft(settings)
     _settle_strategies(settings)
     if settings["loss_type"] == "cispo" and settings["epsilon_high"] is None:
         # There the option is the cap itself, and `epsilon` in its place would clip every ratio.
@@ -118,6 +120,16 @@ def _translate_renamed(settings: Settings) -> None:
         if not settings["warmup_steps"]:
             settings.values.pop("warmup_steps", None)
         settings.derive("warmup_steps", ratio, "warmup_ratio")
+
+
+def _translate_use_peft(settings: Settings) -> None:
+    if settings["use_peft"]:
+        rank = settings["lora_r"]
+        settings.values["lora_r"] = 16 if rank is None else rank
+        targets = settings["lora_target_modules"]
+        settings.values["lora_target_modules"] = targets or list(trl.PEFT_TARGETS)
+    elif settings["use_peft"] is not None:
+        settings.derive("lora_r", None, "use_peft=False")
 
 
 def _read_model_init_kwargs(settings: Settings) -> list[str]:

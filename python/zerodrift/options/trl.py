@@ -29,8 +29,14 @@ _SPELLINGS = (
            help="`seed`, which also orders the data."),
     Option("evaluation_strategy", "str", None, role="spelling", choices=("steps", "epoch", "no"),
            help="`eval_strategy`."),
+    Option("use_peft", "bool", None, role="spelling",
+           help="True sets `lora_r` to 16 and `lora_target_modules` to `q_proj` and `v_proj`, "
+                "where they are unset."),
 )
 # fmt: on
+
+# What PEFT adapts in these architectures when it is given no targets.
+PEFT_TARGETS = ("q_proj", "v_proj")
 
 TUNING_FAMILIES = ("vllm_", "dataloader_", "ddp_", "torch_compile_", "fsdp_")
 
@@ -92,6 +98,13 @@ _UNSUPPORTED: dict[str, dict[str, Any]] = {
     },
     "Training is single-turn, with no tools.": {"max_tool_calling_iterations": None},
     "Quantised models are not trained.": {"load_in_4bit": False, "load_in_8bit": False},
+    "Adapters are plain LoRA, set by lora_r, lora_alpha and lora_target_modules.": {
+        "use_dora": False,
+        "use_rslora": False,
+        "lora_modules_to_save": None,
+        "lora_target_parameters": None,
+        "lora_task_type": "CAUSAL_LM",
+    },
     "Reward functions get every column; drop the others from the dataset.": {
         "remove_unused_columns": False
     },
@@ -138,6 +151,7 @@ SYNONYMS: dict[str, list[tuple[Any, Any]]] = {
     "scale_rewards": [(True, "group"), (False, "none"), ("true", "group"), ("false", "none")],
     "top_k": [(None, 0), (-1, 0)],
     "reward_weights": [(None, [])],
+    "lora_target_modules": [(None, [])],
     "router_aux_loss_coef": [(None, 0.0)],
     "output_dir": [(None, "trainer_output")],
     "report_to": [(None, [])],

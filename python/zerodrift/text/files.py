@@ -50,7 +50,7 @@ def read_chat_template(folder: Path, config: Json) -> str | None:
     return template if isinstance(template, str) else None
 
 
-def read_pipeline(folder: Path, config: Json) -> Json:
+def read_pipeline(folder: Path, config: Json, model_folder: Path) -> Json:
     """tokenizer.json, with the changes that transformers makes as it loads the file."""
     pipeline = read_object(folder / "tokenizer.json")
     pipeline.update(padding=None, truncation=None)
@@ -61,7 +61,7 @@ def read_pipeline(folder: Path, config: Json) -> Json:
     # These classes build their own first stages, whatever the file has. For the model types that
     # transformers knows to be mislabelled, it keeps to the file.
     kind = str(config.get("tokenizer_class")).removesuffix("Fast")
-    if read_object(folder / "config.json").get("model_type", "llama") != "llama":
+    if read_object(model_folder / "config.json").get("model_type", "llama") != "llama":
         return pipeline
     if kind == "GPT2Tokenizer":
         return pipeline | _gpt2_stages(config)

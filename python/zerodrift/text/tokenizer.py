@@ -26,8 +26,10 @@ class Tokenizer:
     """The tokenizer's own; the engine reads those in the model's config files."""
 
     @classmethod
-    def load(cls, folder: str | os.PathLike[str]) -> "Tokenizer | None":
-        """None if the folder has no tokenizer."""
+    def load(
+        cls, folder: str | os.PathLike[str], *, model_folder: Path | None = None
+    ) -> "Tokenizer | None":
+        """None if the folder has no tokenizer. An adapter's base is its `model_folder`."""
         folder = Path(folder)
         if not (folder / "tokenizer.json").exists():
             for name in _UNREADABLE_FORMATS:
@@ -38,17 +40,17 @@ class Tokenizer:
                     )
             return None
         try:
-            return cls(folder)
+            return cls(folder, model_folder or folder)
         except InputError:
             raise
         except Exception as error:  # `tokenizers` raises plain Exception.
             reason = f"{error} is missing" if isinstance(error, KeyError) else error
             raise InputError(f"{folder / 'tokenizer.json'} is not a tokenizer: {reason}") from None
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, model_folder: Path) -> None:
         config = files.read_config(folder)
         backend: Any = tokenizers.Tokenizer.from_str(
-            json.dumps(files.read_pipeline(folder, config))
+            json.dumps(files.read_pipeline(folder, config, model_folder))
         )
         # From tokenizers 1.0 on, encoding is a compiled tokenizer's job.
         self._backend = backend.compile() if hasattr(backend, "compile") else backend
