@@ -1,4 +1,9 @@
 cmake_minimum_required(VERSION 3.22)
+
+# The kernels are vectorised by hand, so -O3 would only add to the size and the build time.
+if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
+  set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG" CACHE STRING "Compiler flags of a release build")
+endif()
 project(zerodrift VERSION 0.1.0 LANGUAGES CXX)
 
 option(ZERODRIFT_PYTHON "Build the Python extension" ${SKBUILD})
@@ -13,6 +18,14 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+
+# With paths taken relative to the checkout, every clone shares one cache.
+find_program(CCACHE_PROGRAM ccache)
+if(CCACHE_PROGRAM AND NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER
+      env "CCACHE_BASEDIR=${CMAKE_SOURCE_DIR}" CCACHE_NOHASHDIR=1 "${CCACHE_PROGRAM}")
+endif()
 
 include(cmake/dependencies.cmake)
 
@@ -35,14 +48,18 @@ target_link_libraries(zerodrift PRIVATE $<BUILD_INTERFACE:zerodrift_internals>)
 # For code that reaches past the public headers: the engine itself, bindings, tests, benchmarks.
 add_library(zerodrift_internals INTERFACE)
 target_include_directories(zerodrift_internals INTERFACE src)
-target_link_libraries(zerodrift_internals INTERFACE ${zerodrift_dependencies})
+target_link_libraries(zerodrift_internals INTERFACE zerodrift_dependencies)
 
+if(NOT SKBUILD)
+  include(cmake/install.cmake)
+endif()
 if(ZERODRIFT_PYTHON)
   add_subdirectory(src/bindings)
 endif()
 if(ZERODRIFT_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
+  add_subdirectory(examples/cpp EXCLUDE_FROM_ALL)
 endif()
 if(ZERODRIFT_BENCHMARKS)
   add_subdirectory(bench)

@@ -16,7 +16,7 @@ build = cmake --preset $(1) >/dev/null && cmake --build build/$(1) --target $(2)
 
 .NOTPARALLEL:
 .PHONY: build demo test test-cpp test-python check lint tidy format check-oracle check-asan \
-        check-tsan check-cuda bench soak clean
+        check-tsan check-cuda check-install check-packaging check-aarch64 bench soak clean
 
 build: setup-build
 	$(call build,release,_engine)
@@ -34,7 +34,7 @@ test-python: setup-test build
 	$(VENV)/python -m pytest tests/python
 
 # The quickest checks come first.
-check: lint test check-oracle tidy check-asan check-tsan check-cuda
+check: lint test check-install check-oracle tidy check-asan check-tsan check-cuda
 
 lint: setup-lint
 	@echo clang-format && $(VENV)/clang-format --dry-run --Werror $(CPP_FILES)
@@ -60,6 +60,16 @@ check-asan check-tsan: check-%: setup-build
 
 check-cuda: setup-build
 	$(wildcard tools/check_cuda.sh)
+
+check-install: build
+	tools/check_install.sh
+
+check-packaging: check-install
+	tools/check_packaging.sh
+
+check-aarch64: setup-aarch64
+	$(call build,aarch64,zerodrift_tests)
+	ctest --preset aarch64
 
 bench: setup-oracle build
 	$(call build,release,bench/all)

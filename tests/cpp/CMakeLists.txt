@@ -1,5 +1,3 @@
-find_package(GTest REQUIRED)
-
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *.cc)
 add_executable(zerodrift_tests ${test_sources})
 target_include_directories(zerodrift_tests PRIVATE .)

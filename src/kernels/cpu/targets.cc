@@ -24,6 +24,7 @@
 #ifndef HWY_COMPILE_ALL_ATTAINABLE
 #define HWY_COMPILE_ALL_ATTAINABLE
 #endif
+#define HWY_IS_DEBUG_BUILD 0  // Its assertions would need its library.
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/targets.cc"
@@ -64,17 +65,34 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace zerodrift {
 
+// Asking the compiler's runtime rather than Highway's leaves us with no need of its library.
+#if HWY_ARCH_X86
+namespace {
+
+bool has_avx2() {
+  __builtin_cpu_init();  // The caller may be a static initialiser.
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+         __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2");
+}
+
+bool has_avx512() {
+  return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+}
+
+}  // namespace
+#endif
+
 std::vector<CpuTarget> cpu_targets() {
   std::vector<CpuTarget> targets;
-  [[maybe_unused]] const int64_t supported = hwy::SupportedTargets();
 #if HWY_TARGETS & HWY_AVX3
-  if ((supported & HWY_AVX3) != 0) targets.push_back({N_AVX3::kName, N_AVX3::make});
+  if (has_avx512()) targets.push_back({N_AVX3::kName, N_AVX3::make});
 #endif
 #if HWY_TARGETS & HWY_AVX2
-  if ((supported & HWY_AVX2) != 0) targets.push_back({N_AVX2::kName, N_AVX2::make});
+  if (has_avx2()) targets.push_back({N_AVX2::kName, N_AVX2::make});
 #endif
 #if HWY_TARGETS & HWY_NEON
-  if ((supported & HWY_NEON) != 0) targets.push_back({N_NEON::kName, N_NEON::make});
+  targets.push_back({N_NEON::kName, N_NEON::make});  // Every 64-bit ARM has it.
 #endif
   return targets;
 }
