@@ -40,6 +40,6 @@ struct ProbedUpdate {
 };
 
 // One update on given completions, laid open for comparison with other implementations.
-ProbedUpdate probe_update(const Path& model_folder, const Options& options, const Json& groups);
+ProbedUpdate probe_update(const Path& model_folder, const Options& options, const Json& given);
 
 }  // namespace zerodrift

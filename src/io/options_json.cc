@@ -122,7 +122,7 @@ Json checked_item(const Declaration& option, const Json& value) {
     if (!value.is_boolean()) refuse(option, value, "true or false");
   } else if (option.is("Text")) {
     if (!value.is_string()) refuse(option, value, "text");
-    if (!rule.choices.empty() && std::count(rule.choices.begin(), rule.choices.end(), value) == 0) {
+    if (!rule.choices.empty() && std::ranges::count(rule.choices, value.get<std::string>()) == 0) {
       refuse(option, value, "one of " + format_list(rule.choices));
     }
   } else if (option.is("Bytes")) {

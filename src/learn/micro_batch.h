@@ -66,7 +66,7 @@ class MicroBatch {
   };
 
   void add_group(const Group& group, bool feed_last);
-  const std::vector<int32_t>& add_page_table(Indices shared, int64_t positions);
+  const std::vector<int32_t>& add_page_table(Indices shared, int64_t length);
   void add_rows(Indices more, int64_t position, const int32_t* table, int64_t sequences);
   void cut_chunks(int64_t limit);
   void cut_head_chunks(int64_t limit);

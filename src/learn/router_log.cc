@@ -8,6 +8,7 @@ namespace {
 
 // A value that is not finite shows in the log-probs, and stops the run there.
 int64_t in_units(double value, double unit) {
+  // NOLINTNEXTLINE(bugprone-incorrect-roundings): the values are not negative, and ties may go up.
   return std::isfinite(value) ? static_cast<int64_t>(value * unit + 0.5) : 0;
 }
 
@@ -71,8 +72,8 @@ Tensor RouterLog::balance_gradient(const Pass& pass, const Tensor& logits, const
   std::vector<float> parts(logits.size());
   for (size_t run = 0; run < chunk.runs.size(); ++run) {
     const std::vector<int64_t>& choices = choices_[chunk.groups[run]];
-    const auto decisions =
-        static_cast<double>(std::reduce(choices.begin(), choices.end()) / rule_.active);
+    const int64_t rows = std::reduce(choices.begin(), choices.end()) / rule_.active;
+    const auto decisions = static_cast<double>(rows);
     const double scale = static_cast<double>(rule_.experts) / (decisions * decisions);
     for (int64_t row = chunk.runs[run].rows.begin; row < chunk.runs[run].rows.end; ++row) {
       for (int64_t e = 0; e < rule_.experts; ++e) {

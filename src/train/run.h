@@ -19,8 +19,8 @@ class Run {
       std::atomic<bool>& save_requested);
 
   void start();
-  // From `checkpoint`, or from the newest if it is empty.
-  void resume(const Path& checkpoint);
+  // From the checkpoint at `path`, or from the newest if it is empty.
+  void resume(const Path& path);
   Outcome train();
 
   // Passes a text to the user, the first time only.

@@ -17,7 +17,7 @@ class alignas(64) Scratch {
     if (count > capacity_) {
       lines_.reset();
       capacity_ = round_up(count + count / 8, kLineFloats);
-      lines_.reset(new Line[capacity_ / kLineFloats]);
+      lines_ = std::make_unique_for_overwrite<Line[]>(capacity_ / kLineFloats);
     }
     return reinterpret_cast<float*>(lines_.get());
   }
