@@ -10,6 +10,7 @@ option(ZERODRIFT_PYTHON "Build the Python extension" ${SKBUILD})
 option(ZERODRIFT_TESTS "Build the tests" OFF)
 option(ZERODRIFT_BENCHMARKS "Build the benchmarks" OFF)
 set(ZERODRIFT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+set(ZERODRIFT_TEST_SUITES "" CACHE STRING "Keep only the test suites that start with one of these")
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release)
