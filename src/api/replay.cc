@@ -163,7 +163,7 @@ int64_t verify_run(const Replay& replay) {
   while (stepper.steps_done() < logs.digests().rbegin()->first) {
     const StepResult result = stepper.step();
     confirm(result.step, result.weights_digest);
-    if (replay.on_step) replay.on_step(result.step, result.weights_digest);
+    call_out(replay.on_step, result.step, result.weights_digest);
   }
   return stepper.steps_done() - first;
 }

@@ -20,4 +20,12 @@ class StandardFloatMode {
   std::fenv_t saved_{};
 };
 
+// Calls a user's callback, if there is one, and undoes any change that it makes to the mode: merely
+// loading a library that was built with fast-math is one.
+template <class Callback, class... Args>
+void call_out(const Callback& callback, const Args&... args) {
+  const StandardFloatMode mode;
+  if (callback) callback(args...);
+}
+
 }  // namespace zerodrift

@@ -3,6 +3,8 @@
 #include <chrono>
 #include <utility>
 
+#include "base/float_mode.h"
+
 namespace zerodrift {
 namespace {
 
@@ -35,7 +37,7 @@ Run::Run(const RunSetup& setup, RunRecord record, DataOrder& data, const Callbac
       logs_(folder_.path()) {}
 
 void Run::notice(const std::string& text) {
-  if (callbacks_.on_notice && noticed_.insert(text).second) callbacks_.on_notice(text);
+  if (noticed_.insert(text).second) call_out(callbacks_.on_notice, text);
 }
 
 void Run::make_stepper() {
@@ -129,7 +131,7 @@ Outcome Run::train() {
   const int64_t total = record_.length.total();
   const int64_t last = std::min(total, options_.stop_after_steps.value_or(total));
   try {
-    if (callbacks_.on_start) callbacks_.on_start(stepper_->steps_done());
+    call_out(callbacks_.on_start, stepper_->steps_done());
     while (stepper_->steps_done() < last) {
       setup_.stop.throw_if_requested();
       step();
@@ -186,7 +188,7 @@ void Run::step() {
   } else if (metrics.at("frac_reward_zero_std") == 1 && metrics.at("grad_norm") == 0) {
     notice("A step learned nothing: within each group, every completion got the same reward.");
   }
-  if (callbacks_.on_step) callbacks_.on_step(line);
+  call_out(callbacks_.on_step, line);
 }
 
 bool Run::save_is_due() {
@@ -205,7 +207,7 @@ void Run::save() {
   can_save_ = true;
   saved_ = now;
   if (options_.save_total_limit) folder_.prune_checkpoints(*options_.save_total_limit);
-  if (callbacks_.on_save) callbacks_.on_save(path);
+  call_out(callbacks_.on_save, path);
 }
 
 }  // namespace zerodrift

@@ -27,6 +27,7 @@ TempFolder::~TempFolder() {
 
 void put_file(const Path& path, const std::string& text) {
   fs::create_directories(path.parent_path());
+  fs::remove(path);  // ext4 flushes a file that is written over
   ZD_CHECK((std::ofstream(path, std::ios::binary) << text << std::flush).good());
 }
 

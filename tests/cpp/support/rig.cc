@@ -5,11 +5,10 @@
 #include <utility>
 
 #include "policy/editor.h"
-#include "rollout/data_order.h"
 #include "sample/sampler.h"
 #include "support/dice.h"
 #include "support/models.h"
-#include "train/stepper.h"
+#include "support/steps.h"
 
 namespace zerodrift::test {
 namespace {
@@ -95,15 +94,10 @@ Learned Rig::learn(std::vector<Group> groups,
 }
 
 Trace Rig::train(const Dataset& dataset) {
-  DataOrder data(dataset.prompts, options);
-  const Snapshot reference = options.beta != 0 ? *store.snapshot() : Snapshot();
-  const StopFlag never;
-  Stepper stepper({store, options, limits, &reference, never},
-                  {[&](int64_t batch) { return data.batch(batch); }, tiny_reward},
-                  RunLength({{0, options.max_steps}}));
+  Steps steps(*this, tiny_reward, dataset);
   Trace trace;
-  while (stepper.steps_done() < options.max_steps) {
-    const StepResult result = stepper.step();
+  while (std::ssize(trace.digests) < options.max_steps) {
+    const StepResult result = steps.step();
     trace.digests.push_back(result.weights_digest);
     trace.metrics.push_back(json_line(result.lesson.metrics.values()));
     trace.rollouts.push_back(result.graded.batch->rollout);
