@@ -79,8 +79,14 @@ std::optional<StepResult> Stepper::try_step() {
                         options, examples(graded, groups), gradients_);
   snapshot = nullptr;
   if (batch.rollout.policy_version == version) {
-    batch.drift = check_logprobs(sampled, lesson.scores, version);
-    check_ratios(lesson, options);
+    try {
+      batch.drift = check_logprobs(sampled, lesson.scores, version);
+      check_ratios(lesson, options);
+    } catch (const DriftError&) {
+      // In a checkpoint, a rollout that a passing fault spoiled would trip every resume.
+      pipeline_.cache().reset(pipeline_.cache().dropped());
+      throw;
+    }
   }
 
   // Commit, unless someone else has changed the weights meanwhile.
