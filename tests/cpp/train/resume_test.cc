@@ -1,0 +1,185 @@
+#include "support/errors.h"
+#include "support/job.h"
+
+namespace zerodrift::test {
+namespace {
+
+// With two batches to an epoch, the stops fall on epochs' ends and inside later epochs.
+Options five_steps() {
+  Options options = tiny_options();
+  options.max_steps = 5;
+  options.max_completion_length = 5;
+  options.lr_scheduler_type = "linear";
+  options.save_steps = 0;
+  return options;
+}
+
+std::string unbroken(const Options& options) {
+  const Job job(options);
+  job.train();
+  return job.record();
+}
+
+struct Schedule {
+  const char* name;
+  void (*apply)(Options&);
+};
+
+const std::array<Schedule, 5> kSchedules = {{
+    {"Synchronous", [](Options&) {}},
+    {"ReusedBatches", [](Options& o) { o.rollout_interval = 3; }},
+    {"SampledAhead", [](Options& o) { o.rollout_ahead = 2; }},
+    {"KlInBfloat16", [](Options& o) { std::tie(o.beta, o.dtype) = std::pair(0.5, "bfloat16"); }},
+    {"SlicesReusedAndAhead",
+     [](Options& o) {
+       o.prompts_per_step = o.rollout_ahead = 1;
+       o.rollout_slices = 2;
+       o.rollout_interval = 4;
+     }},
+}};
+
+class Interrupted : public testing::TestWithParam<size_t> {
+ protected:
+  Interrupted() { kSchedules[GetParam()].apply(job_.options); }
+
+  Job job_{five_steps()};
+};
+
+TEST_P(Interrupted, AfterEachStepInTurnARunEqualsTheUnbrokenOne) {
+  const std::string expected = unbroken(job_.options);
+  for (int64_t step = 1; step <= 5; ++step) {
+    job_.options.stop_after_steps = step;
+    job_.options.threads = 1 + step % 2;
+    job_.options.gradient_checkpointing = step % 2 == 0;
+    job_.options.max_running_sequences = step;
+    const Outcome outcome = step == 1 ? job_.train() : job_.resume();
+    EXPECT_EQ(outcome.step, step);
+    EXPECT_EQ(outcome.stopped, step < 5);
+  }
+  EXPECT_EQ(job_.record(), expected);
+}
+
+TEST_P(Interrupted, ByAFailingRewardARunEqualsTheUnbrokenOne) {
+  job_.callbacks.reward = [](const Rollout& rollout, int64_t step) {
+    if (step >= 3) throw std::out_of_range("the judge is away");
+    return tiny_reward(rollout, step);
+  };
+  expect_error<std::out_of_range>([&] { job_.train(); }, {"the judge is away"});
+  job_.callbacks.reward = tiny_reward;
+  job_.resume();
+  EXPECT_EQ(job_.record(), unbroken(job_.options));
+}
+
+TEST_P(Interrupted, ByAStopDuringARewardTheSameTrainerGoesOnToTheUnbrokenResult) {
+  Trainer trainer(job_.model, job_.options, job_.dataset);
+  job_.callbacks.reward = [&, asked = false](const Rollout& rollout, int64_t step) mutable {
+    if (step > 0 && !std::exchange(asked, true)) trainer.request_stop();
+    return tiny_reward(rollout, step);
+  };
+  EXPECT_TRUE(trainer.train(job_.callbacks).stopped);
+  job_.callbacks.reward = tiny_reward;
+  EXPECT_FALSE(trainer.resume(job_.callbacks).stopped);
+  EXPECT_EQ(job_.record(), unbroken(job_.options));
+}
+
+INSTANTIATE_TEST_SUITE_P(Schedules, Interrupted, testing::Range(size_t{0}, kSchedules.size()),
+                         [](const auto& one) { return kSchedules[one.param].name; });
+
+TEST(Resume, FromAnEarlierCheckpointRewindsTheLogsAndSetsLaterOnesAside) {
+  Job job(five_steps());
+  job.options.save_steps = 2;
+  job.train();
+  const std::string expected = job.record();
+  put_file(job.folder / "metrics.jsonl", read_file(job.folder / "metrics.jsonl") + R"({"step":6,)");
+  job.resume(job.folder / "checkpoint-2");
+  EXPECT_EQ(job.record(), expected);
+  EXPECT_TRUE(std::filesystem::exists(job.folder / "superseded-checkpoint-4"));
+}
+
+TEST(Resume, IntoAnotherFolderBringsTheLogsAlong) {
+  Job first(five_steps());
+  first.options.save_steps = 2;
+  first.train();
+  const Job second(five_steps());
+  second.resume(first.folder / "checkpoint-2");
+  EXPECT_EQ(second.record(), first.record());
+}
+
+TEST(Resume, WithNoStepLeftRepublishesTheStoredVersion) {
+  Job job;
+  const Outcome trained = job.train();
+  Trainer trainer(job.model, job.options, job.dataset);
+  EXPECT_EQ(trainer.resume(job.callbacks).step, 3);
+  const Rollout rollout = trainer.policy().generate(job.dataset.prompts, job.options);
+  EXPECT_EQ(rollout.policy_version, 3);
+  EXPECT_EQ(rollout.weights_digest, trained.weights_digest);
+  for (const char* saved : {"final", "checkpoint-3"}) {
+    EXPECT_TRUE(rollout.groups ==
+                Policy(job.folder / saved).generate(job.dataset.prompts, job.options).groups);
+  }
+}
+
+TEST(Resume, WithMoreStepsIsAnnouncedAndEqualsALongerRunUnderAConstantRate) {
+  Job job;
+  job.options.rollout_ahead = 1;
+  job.train();
+  job.options.max_steps = 5;
+  job.resume();
+  EXPECT_PRED_FORMAT2(testing::IsSubstring, "extended from 3 steps to 5", job.notices);
+  EXPECT_EQ(job.record(), unbroken(job.options));
+}
+
+TEST(Resume, RefusesWhateverWouldMakeItAnotherRun) {
+  Job job;
+  job.options.beta = 0.1;
+  expect_error([&] { job.resume(); }, {"no checkpoint", "resume_from_checkpoint"});
+  job.train();
+  const std::string before = job.record();
+  const auto resume_with = [&](const std::function<void(Job&)>& change) {
+    return [&job, change] {
+      Job other(job.options);
+      other.options = job.options;
+      change(other);
+      other.resume();
+    };
+  };
+  expect_error(resume_with([](Job& j) { j.options.seed = 1; }), {"seed was 42 and is now 1"});
+  expect_error(resume_with([](Job& j) { j.options.max_steps = 2; }), {"stop_after_steps"});
+  expect_error(resume_with([](Job& j) { j.dataset.prompts[4][0] ^= 1; }), {"dataset"});
+  expect_error(resume_with([](Job& j) { j.dataset.digest = "other answers"; }), {"dataset"});
+  expect_error(resume_with([&](Job& j) { j.model = job.folder / "final"; }), {"began from"});
+  EXPECT_EQ(job.record(), before);
+}
+
+TEST(NewRun, OverwritesNothingUnasked) {
+  Job job;
+  job.train();
+  const std::string before = job.record();
+  put_file(job.folder / "notes.txt", "the user's own");
+  job.options.max_steps = 2;
+  expect_error([&] { job.train(); }, {"resume_from_checkpoint", "overwrite_output_dir"});
+  job.options.overwrite_output_dir = true;
+  const Path original = std::exchange(job.model, job.folder / "final");
+  expect_error([&] { job.train(); }, {"the model being trained"});
+  EXPECT_EQ(job.record(), before);
+
+  job.model = original;
+  job.train();
+  EXPECT_EQ(job.record(), unbroken(job.options));
+  EXPECT_FALSE(std::filesystem::exists(job.folder / "checkpoint-3"));
+  EXPECT_EQ(read_file(job.folder / "notes.txt"), "the user's own");
+}
+
+TEST(NewRun, IsRefusedAFolderThatAnotherIsUsing) {
+  Job job;
+  job.callbacks.on_start = [&](int64_t) { expect_error([&] { job.resume(); }, {"another run"}); };
+  EXPECT_EQ(job.train().step, 3);
+}
+
+TEST(NewRun, IsRefusedWhenAGroupHasNothingToCompare) {
+  expect_error([] { Job({.num_generations = 1}).train(); }, {"num_generations is 1"});
+  expect_error([] { Job({.temperature = 0}).train(); }, {"temperature is 0"});
+}
+
+}  // namespace
+}  // namespace zerodrift::test

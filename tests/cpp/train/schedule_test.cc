@@ -1,0 +1,77 @@
+#include "train/schedule.h"
+
+#include <set>
+
+#include "rollout/data_order.h"
+#include "rollout/pipeline.h"
+#include "support/errors.h"
+
+namespace zerodrift::test {
+namespace {
+
+void expect_rates(const RunLength& length, const std::string& type, double warmup,
+                  const std::vector<double>& expected) {
+  const Options options{.learning_rate = 1, .lr_scheduler_type = type, .warmup_steps = warmup};
+  for (int64_t step = 0; step < std::ssize(expected); ++step) {
+    EXPECT_NEAR(length.learning_rate(options, step), expected[step], 1e-15) << type << step;
+  }
+}
+
+TEST(LearningRate, FollowsEachSchedule) {
+  const RunLength five({{0, 5}});
+  expect_rates(five, "linear", 0, {1, 0.8, 0.6, 0.4, 0.2});
+  expect_rates(five, "linear", 1, {0, 1, 0.75, 0.5, 0.25});
+  expect_rates(five, "cosine", 2, {0, 0.5, 1, 0.75, 0.25});
+  expect_rates(five, "constant", 2, {1, 1, 1, 1, 1});
+  expect_rates(five, "constant_with_warmup", 0.3, {0, 0.5, 1, 1, 1});
+  expect_rates(five, "linear", 10, {0, 0.1, 0.2, 0.3, 0.4});
+}
+
+TEST(LearningRate, FollowsALongerRunOnlyFromWhereItWasExtended) {
+  expect_rates(RunLength({{0, 4}, {2, 8}}), "linear", 0, {1, 0.75, 0.75, 0.625});
+}
+
+TEST(RunLength, ComesFromMaxStepsOrElseFromEpochsRoundedUp) {
+  EXPECT_EQ(planned_steps({.max_steps = 4}, 7), 4);
+  EXPECT_EQ(planned_steps({.num_train_epochs = 1.5}, 7), 11);
+}
+
+TEST(RolloutSchedule, GoesThroughABatchsSlicesInTurn) {
+  const RolloutSchedule schedule(
+      {.prompts_per_step = 3, .rollout_slices = 2, .rollout_interval = 4, .rollout_ahead = 1});
+  EXPECT_EQ(schedule.max_lag, 7);
+  for (int64_t step = 0; step < 9; ++step) {
+    EXPECT_EQ(schedule.batch_of(step), step / 4);
+    EXPECT_EQ(schedule.groups_of(step), (step % 2 == 0 ? Range{0, 3} : Range{3, 6}));
+  }
+}
+
+TEST(RolloutSchedule, RefusesOptionsThatDoNotFitTogether) {
+  expect_error([] { RolloutSchedule({.rollout_slices = 2, .rollout_interval = 3}); }, {"multiple"});
+  expect_error([] { RolloutSchedule({.rollout_ahead = 2, .rollout_max_policy_lag = 1}); },
+               {"rollout_max_policy_lag is 1", "at least 2"});
+}
+
+TEST(DataOrder, VisitsARowOnceAnEpochInANewOrderAndSkipsLongPrompts) {
+  std::vector<Tokens> prompts(24, {1});
+  prompts[5] = {1, 2};
+  DataOrder order(prompts, {.prompts_per_step = 4, .max_prompt_length = 1});
+  EXPECT_EQ(order.skipped(), 1);
+  ASSERT_EQ(order.batches_per_epoch(), 5);
+  const auto epoch = [&](int64_t index) {
+    std::vector<int64_t> rows;
+    for (int64_t batch = 5 * index; batch < 5 * index + 5; ++batch) {
+      for (const Group& group : order.batch(batch)) rows.push_back(group.row);
+    }
+    return rows;
+  };
+  const std::vector<int64_t> second = epoch(1);
+  EXPECT_EQ(std::set(second.begin(), second.end()).size(), 20);
+  EXPECT_EQ(std::ranges::count(second, 5), 0);
+  EXPECT_NE(epoch(0), second);
+  EXPECT_EQ(epoch(1), second);
+  expect_error([&] { DataOrder(prompts, {.prompts_per_step = 25}); }, {"25 prompts", "has 24"});
+}
+
+}  // namespace
+}  // namespace zerodrift::test
