@@ -10,6 +10,7 @@ from pathlib import Path
 from zerodrift.errors import InputError, RunError
 
 _REPO_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_SNAPSHOT = re.compile(r".*/models--([^/]+)/snapshots/(\w+)")
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -85,6 +86,18 @@ def download_dataset(
         for name in select(names, folder / card):
             hf_hub_download(repo_id, name, repo_type="dataset", revision=commit)
     return folder
+
+
+def name_base_by_hub_id(adapter: Path) -> None:
+    """Makes an adapter whose base is in the hub's cache name it in a way that others can use."""
+    if not (path := adapter / "adapter_config.json").exists():
+        return
+    config = json.loads(path.read_bytes())
+    if cached := _SNAPSHOT.fullmatch(config["base_model_name_or_path"]):
+        config |= {"base_model_name_or_path": cached[1].replace("--", "/"), "revision": cached[2]}
+        staged = path.with_suffix(".partial")
+        staged.write_text(json.dumps(config, indent=2) + "\n")
+        staged.replace(path)
 
 
 def push_folder(

@@ -15,7 +15,7 @@ from zerodrift import _engine
 from zerodrift.config import GRPOConfig
 from zerodrift.errors import InputError
 from zerodrift.evaluation import evaluate
-from zerodrift.hub import push_folder
+from zerodrift.hub import name_base_by_hub_id, push_folder
 from zerodrift.model import Model
 from zerodrift.options import Settings, apply_peft_config, resolve
 from zerodrift.task import Task, read_dataset
@@ -243,6 +243,7 @@ class GRPOTrainer:
     def _push(self, folder: Path) -> str:
         args = self._args
         repository = args.hub_model_id or Path(args.output_dir).resolve().name
+        name_base_by_hub_id(folder)
         address = push_folder(
             folder, repository, private=args.hub_private_repo, token=args.hub_token
         )

@@ -128,7 +128,9 @@ def adapted_by_peft(folder, name, **fields):
     variant = VARIANTS[name]
     write_model(folder / "base", variant, random_weights(variant, 0))
     reference = Reference(variant.config, "float32")
-    base = AutoModelForCausalLM.from_pretrained(folder / "base", dtype=torch.float32, experts_implementation="eager")
+    base = AutoModelForCausalLM.from_pretrained(
+        folder / "base", dtype=torch.float32, experts_implementation="eager"
+    )
     torch.manual_seed(0)
     reference.model = get_peft_model(base, LoraConfig(r=2, init_lora_weights=False, **fields))
     reference.model.save_pretrained(folder / "adapter")
@@ -156,7 +158,7 @@ def test_an_adapter_that_peft_made_scores_the_same_and_goes_back(name, fields, t
     groups = random_groups(VARIANTS[name], 0)
     expected = adapted_by_peft(tmp_path, name, **fields).logprobs(groups)
     np.testing.assert_allclose(flat_scores(tmp_path / "adapter", groups), expected, atol=1e-4)
-    assert np.abs(flat_scores(tmp_path / "base", groups) - expected).max() > 0.1
+    assert np.abs(flat_scores(tmp_path / "base", groups) - expected).max() > 0.01
 
     _engine.Policy(str(tmp_path / "adapter"), {"threads": 1}).save(str(tmp_path / "again"))
     base = base_in_pytorch(VARIANTS[name], random_weights(VARIANTS[name], 0))

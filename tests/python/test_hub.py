@@ -1,6 +1,9 @@
+import json
+import shutil
+
 import pytest
 from huggingface_hub import constants, hf_api
-from mock_hub import TOKEN, MockHub
+from mock_hub import COMMIT, TOKEN, MockHub
 
 from zerodrift.data import load_dataset
 from zerodrift.errors import InputError, RunError
@@ -55,6 +58,21 @@ def test_only_the_files_that_a_run_needs_are_downloaded(hub):
     hub.repos["models/org/m"] = {n: n.encode() for n in {*small, *other, "model.safetensors"}}
     assert files_in(resolve_model("org/m", weights=False)) == small
     assert files_in(resolve_model("org/m")) == small | {"model.safetensors"}
+
+
+def test_a_pushed_adapter_finds_its_base_on_another_machine(
+    hub, model, make_trainer, cli, tmp_path
+):
+    hub.repos["models/org/base"] = {path.name: path.read_bytes() for path in model.iterdir()}
+    pushing = {"push_to_hub": True, "hub_model_id": "me/adapter", "hub_token": TOKEN}
+    make_trainer(model="org/base", lora_r=2, **pushing).train()
+    config = json.loads(hub.repos["models/me/adapter"]["adapter_config.json"])
+    assert (config["base_model_name_or_path"], config["revision"]) == ("org/base", COMMIT)
+
+    flags = {"prompt": "12=", "max_completion_length": 4}
+    expected = cli("generate", model=tmp_path / "run" / "checkpoint-4", **flags).records()
+    shutil.rmtree(tmp_path / "cache")
+    assert cli("generate", model="me/adapter", **flags).records() == expected
 
 
 def test_each_way_to_miss_a_hub_model_has_its_message(hub):

@@ -61,7 +61,9 @@ def test_the_commands_take_an_adapter(adapter, base, cli, dataset_file, tmp_path
     tuned, plain = (cli("eval", model=folder, **flags).records() for folder in (adapter, base))
     assert tuned != plain
     assert "4 steps" in cli("verify", adapter.parent).out
-    assert "2 steps" in cli("verify", adapter.parent, checkpoint=adapter.parent / "checkpoint-2").out
+    assert (
+        "2 steps" in cli("verify", adapter.parent, checkpoint=adapter.parent / "checkpoint-2").out
+    )
 
 
 def test_training_goes_on_from_an_adapter_which_is_its_kl_reference(
@@ -104,7 +106,9 @@ def test_the_merged_model_scores_like_base_plus_adapter(name, cli, tmp_path):
     write_adapted_model(tmp_path, VARIANTS[name], 0)
     assert cli("merge", model=tmp_path / "adapter", output_dir=tmp_path / "merged").status == 0
     groups = random_groups(VARIANTS[name], 0)
-    base, adapted, merged = (flat_scores(tmp_path / f, groups) for f in ("base", "adapter", "merged"))
+    base, adapted, merged = (
+        flat_scores(tmp_path / f, groups) for f in ("base", "adapter", "merged")
+    )
     np.testing.assert_allclose(merged, adapted, rtol=0, atol=5e-5)
     assert np.abs(base - adapted).max() > 0.01
 
