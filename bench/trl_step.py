@@ -8,7 +8,6 @@ import argparse
 import contextlib
 import json
 import os
-import re
 import sys
 import tempfile
 import time
@@ -91,21 +90,16 @@ def train(arguments: argparse.Namespace, output_dir: str) -> dict[str, list[floa
             return result
 
     rank = arguments.lora_r
+    prompts = arguments.steps * workload.PROMPTS_PER_STEP
     TimedTrainer(
         model=arguments.model,
         reward_funcs=workload.reward,
         args=GRPOConfig(output_dir, **trl_settings(arguments)),
-        train_dataset=Dataset.from_list(workload.prompt_rows(arguments.model, arguments.steps)),
+        train_dataset=Dataset.from_list(workload.prompt_rows(arguments.model, prompts)),
         callbacks=[StepTimer()],
         peft_config=LoraConfig(r=rank, target_modules="all-linear") if rank else None,
     ).train()
     return times
-
-
-def peak_bytes() -> int:
-    """Linux's high-water mark, which unlike `ru_maxrss` owes nothing to the parent process."""
-    (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    return int(kibibytes) << 10
 
 
 def main() -> None:
@@ -115,7 +109,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
         times = train(arguments, folder)
     versions = {name: version(name) for name in ("trl", "transformers", "torch", "peft")}
-    print(json.dumps({**times, "peak_bytes": peak_bytes(), "versions": versions}))
+    print(json.dumps({**times, "peak_bytes": workload.peak_bytes(), "versions": versions}))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from pathlib import Path
 from typing import Any
 
@@ -102,16 +103,22 @@ def write_tokenizer(folder: Path, vocab_size: int) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def prompt_rows(model: str | Path, steps: int) -> list[dict[str, str]]:
-    """A dataset for that many steps, of prompts of exactly `PROMPT_TOKENS` tokens."""
+def prompt_rows(model: str | Path, count: int) -> list[dict[str, str]]:
+    """That many prompts of exactly `PROMPT_TOKENS` tokens."""
     vocab_size = json.loads((Path(model) / "config.json").read_text())["vocab_size"]
     ids, generator = range(len(SPECIAL_TOKENS), vocab_size), random.Random(0)
     return [
         {"prompt": " ".join(f"w{index}" for index in generator.choices(ids, k=PROMPT_TOKENS))}
-        for _ in range(steps * PROMPTS_PER_STEP)
+        for _ in range(count)
     ]
 
 
 def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
     """Costs nothing, and differs between completions, so that no advantage is zero."""
     return [sum(ids) % 997 / 997 for ids in completion_ids]
+
+
+def peak_bytes() -> int:
+    """Linux's high-water mark, which unlike `ru_maxrss` owes nothing to the parent process."""
+    (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return int(kibibytes) << 10

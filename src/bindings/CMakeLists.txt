@@ -3,7 +3,7 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_engine NB_STATIC NB_SUPPRESS_WARNINGS module.cc)
+nanobind_add_module(_engine NB_STATIC NOSTRIP NB_SUPPRESS_WARNINGS module.cc)
 target_link_libraries(_engine PRIVATE zerodrift zerodrift_internals)
 
 if(SKBUILD)
