@@ -29,10 +29,10 @@ struct Case {
 };
 
 constexpr std::array kCases = {
-    Case{"dense q, o", 640, 576, 576},     Case{"dense k, v", 640, 192, 576},
+    Case{"dense q, o", 640, 576, 576},      Case{"dense k, v", 640, 192, 576},
     Case{"dense gate, up", 640, 1536, 576}, Case{"dense down", 640, 576, 1536},
-    Case{"dense head", 512, 49152, 576},   Case{"moe q, o", 640, 512, 512},
-    Case{"moe expert up", 80, 256, 512},   Case{"moe expert down", 80, 512, 256},
+    Case{"dense head", 512, 49152, 576},    Case{"moe q, o", 640, 512, 512},
+    Case{"moe expert up", 80, 256, 512},    Case{"moe expert down", 80, 512, 256},
     Case{"moe head", 512, 32768, 512}};
 
 Tensor noise(Device& device, int64_t rows, int64_t cols) {
@@ -61,7 +61,8 @@ void run(Device& device, const Case& shape, const std::vector<Sgemm>& libraries)
   const Product backward{dx, &packing.target, dy};
   const RowRun rows{{0, m}};
   const GradientTerm term{0, dy, x, {&rows, 1}};
-  const auto compare = [&](const char* pass, const std::function<void()>& ours, const auto& theirs) {
+  const auto compare = [&](const char* pass, const std::function<void()>& ours,
+                           const auto& theirs) {
     std::vector<std::function<void()>> contenders = {ours};
     for (const Sgemm sgemm : libraries) contenders.emplace_back([=] { theirs(sgemm); });
     const double gigaflop = 2e-9 * m * n * k;
@@ -73,15 +74,21 @@ void run(Device& device, const Case& shape, const std::vector<Sgemm>& libraries)
     }
     fmt::print("\n");
   };
-  compare("forward", [&] { device.linear({&forward, 1}, Precision::kFloat32); }, [&](Sgemm sgemm) {
-    sgemm(kRowMajor, kPlain, kTransposed, m, n, k, 1, x.data(), k, w.data(), k, 0, y.data(), n);
-  });
-  compare("input gradient", [&] { device.linear_backward({&backward, 1}, false); }, [&](Sgemm sgemm) {
-    sgemm(kRowMajor, kPlain, kPlain, m, k, n, 1, dy.data(), n, w.data(), k, 0, dx.data(), k);
-  });
-  compare("weight gradient", [&] { gradients.accumulate({&term, 1}); }, [&](Sgemm sgemm) {
-    sgemm(kRowMajor, kTransposed, kPlain, n, k, m, 1, dy.data(), n, x.data(), k, 1, dw, k);
-  });
+  compare(
+      "forward", [&] { device.linear({&forward, 1}, Precision::kFloat32); },
+      [&](Sgemm sgemm) {
+        sgemm(kRowMajor, kPlain, kTransposed, m, n, k, 1, x.data(), k, w.data(), k, 0, y.data(), n);
+      });
+  compare(
+      "input gradient", [&] { device.linear_backward({&backward, 1}, false); },
+      [&](Sgemm sgemm) {
+        sgemm(kRowMajor, kPlain, kPlain, m, k, n, 1, dy.data(), n, w.data(), k, 0, dx.data(), k);
+      });
+  compare(
+      "weight gradient", [&] { gradients.accumulate({&term, 1}); },
+      [&](Sgemm sgemm) {
+        sgemm(kRowMajor, kTransposed, kPlain, n, k, m, 1, dy.data(), n, x.data(), k, 1, dw, k);
+      });
 }
 
 }  // namespace
@@ -106,5 +113,6 @@ int main(int argc, char** argv) {
     fmt::print(", {}", std::filesystem::path(path).filename().string());
   }
   fmt::print("; then ours over the best of the others\n");
-  for (const auto& shape : zerodrift::bench::kCases) zerodrift::bench::run(*device, shape, libraries);
+  for (const auto& shape : zerodrift::bench::kCases)
+    zerodrift::bench::run(*device, shape, libraries);
 }

@@ -16,7 +16,8 @@ inline std::vector<double> median_seconds(const std::vector<std::function<void()
     for (size_t i = 0; i < contenders.size(); ++i) {
       const auto start = Clock::now();
       contenders[i]();
-      if (round >= 0) times[i].push_back(std::chrono::duration<double>(Clock::now() - start).count());
+      if (round >= 0)
+        times[i].push_back(std::chrono::duration<double>(Clock::now() - start).count());
     }
   }
   std::vector<double> medians;

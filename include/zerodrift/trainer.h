@@ -40,6 +40,8 @@ struct Outcome {
 };
 
 // A GRPO run. It writes metrics.jsonl, rollouts.jsonl, checkpoints and final/ under `output_dir`.
+// Under mpirun, every rank builds one and makes the same calls on it and on its policy. Rank 0
+// alone runs the callbacks and heeds the requests; results and errors reach all.
 class Trainer {
  public:
   // Plans the run's memory, and only then loads the model.
@@ -54,6 +56,10 @@ class Trainer {
   Outcome train(const Callbacks& callbacks);
   // Goes on from `checkpoint`, or from the newest one in `output_dir`.
   Outcome resume(const Callbacks& callbacks, const std::filesystem::path& checkpoint = {});
+
+  // Every rank calls this, and gets the result of `lead`. That runs on rank 0 only, and may use the
+  // policy freely.
+  std::string together(const std::function<std::string()>& lead);
 
   // Both may be called from any thread or from a signal handler.
   void request_stop();  // save and return promptly

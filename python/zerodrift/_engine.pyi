@@ -133,10 +133,15 @@ class Trainer:
         it returns or raises, `train` waits for a `reward` call in progress to end.
         `resume` is True for the newest checkpoint in `output_dir`, or a checkpoint's folder.
         """
+    def together(self, lead: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """Under mpirun, all ranks call it; rank 0 runs `lead`, and all get its result as JSON."""
     def request_stop(self) -> None:
         """Makes `train` save and return promptly. An exception from `reward` is then dropped."""
     def request_save(self) -> None:
         """Makes `train` save a checkpoint once the current step is done."""
+
+def launched_rank() -> int:
+    """This process's rank by the launcher's environment; 0 if it runs alone."""
 
 def option_schema() -> list[OptionSpec]: ...
 def check_options(options: Mapping[str, Any]) -> None: ...
@@ -146,11 +151,14 @@ def numeric_match(completion: str, answer: str) -> bool:
 def create_model(folder: str, config: Mapping[str, Any], seed: int) -> None:
     """Writes config.json and randomly initialised weights."""
 
-def plan(model_folder: str, options: Mapping[str, Any], prompt_length: int) -> dict[str, Any]:
+def plan(
+    model_folder: str, options: Mapping[str, Any], prompt_length: int, ranks: int = 1
+) -> dict[str, Any]:
     """The memory plan, from config.json alone.
 
     Keys: `parameters`, `trained_parameters`, `expert_slices`, `peak_bytes`, `limit_bytes`, `fits`,
-    `parts` (name to bytes; they add up to the peak) and `choices` (name to value).
+    `parts` (name to bytes; they add up to the peak) and `choices` (name to value), all of
+    `largest_rank`; and `rank_peak_bytes`.
     """
 
 def verify(

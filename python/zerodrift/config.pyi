@@ -56,6 +56,9 @@ class GRPOConfig:
     micro_batch_tokens: int | None
     max_running_sequences: int | None
     gradient_checkpointing: bool | None
+    sampler_ranks: int
+    expert_parallel: int
+    sampler_expert_parallel: int | None
     output_dir: str
     overwrite_output_dir: bool
     save_steps: float
@@ -158,6 +161,9 @@ class GRPOConfig:
         micro_batch_tokens: int | None = ...,
         max_running_sequences: int | None = ...,
         gradient_checkpointing: bool | None = ...,
+        sampler_ranks: int = ...,
+        expert_parallel: int = ...,
+        sampler_expert_parallel: int | None = ...,
         overwrite_output_dir: bool = ...,
         save_steps: float = ...,
         save_total_limit: int | None = ...,

@@ -5,6 +5,8 @@ import re
 import sys
 from typing import Any
 
+from zerodrift import _engine
+
 # Control characters start escape sequences or move the cursor, and the bidirectional ones reorder
 # what is shown. A lone surrogate cannot be encoded at all.
 _UNPRINTABLE = re.compile(
@@ -24,7 +26,9 @@ def say(text: str) -> None:
 
 
 def notice(text: str) -> None:
-    say(f"zerodrift: {text}")
+    """Ranks all have the same to say, so the first says it."""
+    if _engine.launched_rank() == 0:
+        say(f"zerodrift: {text}")
 
 
 def json_line(record: Any) -> str:

@@ -26,6 +26,7 @@ from zerodrift.training.callbacks import Callbacks
 from zerodrift.training.history import Evaluations
 from zerodrift.training.launchers import refuse_torch_launchers
 from zerodrift.training.progress import show_evaluation
+from zerodrift.training.ranks import is_first_rank, together
 from zerodrift.training.session import Run, Session
 from zerodrift.training.sinks import choose_sinks
 from zerodrift.training.state import TrainerState, TrainOutput
@@ -124,7 +125,8 @@ class GRPOTrainer:
             engine, self._args, task, eval_tasks, cadence, self._state, hooks, Evaluations()
         )
         self._session: Session | None = None
-        hooks.fire("on_init_end")
+        if is_first_rank():
+            hooks.fire("on_init_end")
 
     @property
     def args(self) -> GRPOConfig:
@@ -157,9 +159,13 @@ class GRPOTrainer:
         resume = resume_from_checkpoint
         if resume is None:
             resume = self._args.resume_from_checkpoint or False
-        self._session = Session(
-            self._run, self.evaluate, resume if isinstance(resume, bool) else os.fspath(resume)
-        )
+        source = resume if isinstance(resume, bool) else os.fspath(resume)
+        output = TrainOutput(**together(self._run.engine, lambda: self._train(source)._asdict()))
+        self._state.global_step = output.global_step
+        return output
+
+    def _train(self, resume: bool | str) -> TrainOutput:
+        self._session = Session(self._run, self.evaluate, resume)
         try:
             output = self._session.train()
         finally:
@@ -170,6 +176,9 @@ class GRPOTrainer:
 
     def evaluate(self, eval_dataset: Any = None) -> dict[str, Any]:
         """Mean reward and pass@k of the current weights. It changes nothing about training."""
+        return together(self._run.engine, lambda: self._evaluate(eval_dataset))
+
+    def _evaluate(self, eval_dataset: Any) -> dict[str, Any]:
         own = eval_dataset is None
         tasks = self._run.eval_tasks if own else self._eval_tasks(eval_dataset)
         if not tasks:
@@ -207,6 +216,9 @@ class GRPOTrainer:
             raise InputError("push_to_hub() goes to the main branch, with the option hub_token")
         if model_card:
             notice(f"only the model is uploaded, so these are not used: {', '.join(model_card)}")
+        return str(together(self._run.engine, lambda: {"address": self._upload()})["address"])
+
+    def _upload(self) -> str:
         # Beside the run, where there is room for a model; it stays there if the upload fails.
         Path(self._args.output_dir).mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix="upload-", dir=self._args.output_dir))

@@ -4,12 +4,22 @@
 
 namespace zerodrift {
 
-Json describe_plan(const Path& model_folder, const Options& options, int64_t prompt_length) {
+Json describe_plan(const Path& model_folder, const Options& options, int64_t prompt_length,
+                   int64_t ranks) {
+  if (ranks < 1 || ranks > 65536) fail("ranks is {}, but must be from 1 to 65536", ranks);
   if (prompt_length < 1) fail("the prompt length is {}, but must be at least 1", prompt_length);
   const Engine engine(model_folder, options);
   check_training_options(options, engine.model.spec());
-  const MemoryPlan plan =
-      engine.planner.training(options, training_workload(options, prompt_length));
+  const RankLayout layout(engine.model, options, ranks);
+  const Workload work = training_workload(options, prompt_length);
+  MemoryPlan plan;
+  int64_t largest = 0;
+  Json peaks = Json::array();
+  for (int64_t rank = 0; rank < ranks; ++rank) {
+    const MemoryPlan own = engine.planner.training(options, work, layout, rank);
+    peaks.push_back(own.peak);
+    if (own.peak > plan.peak) std::tie(plan, largest) = std::pair(own, rank);
+  }
   int64_t parameters = 0;
   int64_t trained = 0;
   int64_t slices = 0;
@@ -24,6 +34,8 @@ Json describe_plan(const Path& model_folder, const Options& options, int64_t pro
           {"trained_parameters", trained},
           {"expert_slices", slices},
           {"peak_bytes", plan.peak},
+          {"largest_rank", largest},
+          {"rank_peak_bytes", peaks},
           {"tensor_bytes", plan.tensor_peak},
           {"limit_bytes", plan.limit},
           {"fits", plan.fits()},

@@ -13,7 +13,8 @@
 
 namespace zerodrift {
 
-Json describe_plan(const Path& model_folder, const Options& options, int64_t prompt_length);
+Json describe_plan(const Path& model_folder, const Options& options, int64_t prompt_length,
+                   int64_t ranks = 1);
 
 struct Replay {
   Path run_folder;

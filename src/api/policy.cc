@@ -1,6 +1,7 @@
 #include "zerodrift/policy.h"
 
 #include <algorithm>
+#include <thread>
 #include <utility>
 
 #include "api/policy_state.h"
@@ -18,29 +19,59 @@ namespace {
 // Training's batches count from 0, so these streams are no run's.
 constexpr int64_t kFreeStandingBatch = -1;
 
-std::shared_ptr<Device> device_for(const Options& options) {
-  check_options(options);
-  return make_device(options.device, static_cast<int>(options.threads.value_or(usable_cpus())));
+// A launcher that binds ranks has already divided the CPUs.
+int default_threads(int processes) {
+  const int usable = usable_cpus();
+  return std::max(
+      1, std::min(usable, static_cast<int>(std::thread::hardware_concurrency()) / processes));
 }
 
-Runtime planned_runtime(const Engine& engine, const Snapshot& snapshot, Task task,
-                        const Options& options, const Workload& work) {
+std::shared_ptr<Device> device_for(const Options& options, int processes) {
+  check_options(options);
+  return make_device(options.device,
+                     static_cast<int>(options.threads.value_or(default_threads(processes))));
+}
+
+WorkLimits planned_limits(const Engine& engine, Task task, const Options& options,
+                          const Workload& work) {
   const MemoryPlan plan =
       engine.planner.inference(task, options, work, engine.device->memory_use().live);
   plan.check();
-  return {*engine.device, engine.model, snapshot, plan.limits};
+  return plan.limits;
+}
+
+std::vector<GroupScores> score_groups(Engine& engine, const Options& options,
+                                      std::span<const Group> groups) {
+  const Filter filter = token_filter(options, engine.model.spec());
+  const Workload work = checked_workload(groups, engine.model.spec(), filter);
+  return engine.together("score", [&] {
+    if (engine.job) return engine.job->director.score(filter, groups, false);
+    const auto snapshot = engine.store->snapshot();
+    const WorkLimits limits = planned_limits(engine, Task::kScore, options, work);
+    return score({*engine.device, engine.model, *snapshot, limits}, filter, groups);
+  });
 }
 
 }  // namespace
 
-Engine::Engine(Path model_folder, const Options& options)
+Engine::Engine(Path model_folder, const Options& options, int processes)
     : folder(std::move(model_folder)),
-      device(device_for(options)),
+      device(device_for(options, processes)),
       model(read_model(folder, options)),
-      planner(model, *device, options, weights_folder()) {}
+      planner(model, *device, options, weights_folder(), processes) {}
 
-void Engine::load(const Options& options, bool training) {
-  store.emplace(device, model, weights_folder(), precision_of(options.dtype), training);
+void Engine::load(const Options& options, bool training, const Placement& placement) {
+  store.emplace(device, model, weights_folder(), precision_of(options.dtype), training, placement);
+}
+
+WorkLimits Engine::plan_sampling(const Options& options, std::span<const Group> groups) const {
+  Workload work{.completion_length = options.max_completion_length,
+                .generations = options.num_generations,
+                .sampled_groups = std::max<int64_t>(1, std::ssize(groups)),
+                .sampler_team = job ? job->layout.sampler_parallel() : 1};
+  for (const Group& group : groups)
+    work.prompt_length = std::max(work.prompt_length, std::ssize(group.prompt));
+  return planned_limits(*this, Task::kGenerate, options, work);
 }
 
 Policy::Policy(std::shared_ptr<State> state) : state_(std::move(state)) {}
@@ -60,29 +91,27 @@ Rollout Policy::generate(std::span<const Tokens> prompts, const Options& options
                          int64_t first_row) const {
   const StandardFloatMode mode;
   check_options(options);
-  Workload work{.completion_length = options.max_completion_length,
-                .generations = options.num_generations,
-                .sampled_groups = std::max<int64_t>(1, std::ssize(prompts))};
+  Engine& engine = *state_;
+  token_filter(options, engine.model.spec());
   std::vector<Group> groups;
   for (const Tokens& prompt : prompts) {
     const int64_t row = first_row + std::ssize(groups);
-    check_prompt(prompt, state_->model.spec(), fmt::format("prompt {}", row));
-    work.prompt_length = std::max(work.prompt_length, std::ssize(prompt));
+    check_prompt(prompt, engine.model.spec(), fmt::format("prompt {}", row));
     groups.push_back({row, prompt, {}});
   }
-  const auto snapshot = state_->store->snapshot();
-  return sample(planned_runtime(*state_, *snapshot, Task::kGenerate, options, work), options,
-                std::move(groups), {kFreeStandingBatch, first_row});
+  const Stream stream{kFreeStandingBatch, first_row};
+  return engine.together("generate", [&] {
+    if (engine.job) return engine.job->director.generate(options, groups, stream);
+    const auto snapshot = engine.store->snapshot();
+    const WorkLimits limits = engine.plan_sampling(options, groups);
+    return sample({*engine.device, engine.model, *snapshot, limits}, options, groups, stream);
+  });
 }
 
 std::vector<Group> Policy::score(std::vector<Group> groups, const Options& options) const {
   const StandardFloatMode mode;
   check_options(options);
-  const Filter filter = token_filter(options, state_->model.spec());
-  const Workload work = checked_workload(groups, state_->model.spec(), filter);
-  const auto snapshot = state_->store->snapshot();
-  const std::vector<GroupScores> scores = zerodrift::score(
-      planned_runtime(*state_, *snapshot, Task::kScore, options, work), filter, groups);
+  const std::vector<GroupScores> scores = score_groups(*state_, options, groups);
   for (size_t g = 0; g < groups.size(); ++g) {
     for (size_t c = 0; c < scores[g].size(); ++c) {
       std::vector<float>& logprobs = groups[g].completions[c].logprobs;
@@ -96,6 +125,8 @@ std::vector<Group> Policy::score(std::vector<Group> groups, const Options& optio
 void Policy::apply_weight_update(int64_t version,
                                  const std::function<void(WeightEditor&)>& callback) {
   const StandardFloatMode mode;
+  if (state_->job)
+    fail("apply_weight_update needs the whole model, so it cannot be used with several ranks");
   PolicyStore& store = *state_->store;
   store.apply_weight_update(version, [&](const Master& master) {
     CopyOnWriteEditor editor(store, master);
@@ -105,7 +136,11 @@ void Policy::apply_weight_update(int64_t version,
 }
 
 void Policy::save(const std::filesystem::path& folder, const std::string& dtype, bool merge) const {
-  state_->store->save(folder, precision_of(dtype) == Precision::kBfloat16, merge);
+  const bool bfloat16 = precision_of(dtype) == Precision::kBfloat16;
+  state_->together("save", [&] {
+    state_->store->save(folder, bfloat16, merge);
+    return true;
+  });
 }
 
 }  // namespace zerodrift

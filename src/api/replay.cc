@@ -144,7 +144,7 @@ int64_t verify_run(const Replay& replay) {
   Stepper stepper({policy, options, plan.limits, &reference, never}, logged_source(logs, options),
                   record.length);
   if (checkpoint) {
-    checkpoint->load(policy, stepper);
+    checkpoint->load(stepper);
     stepper.forget_rewards();
   }
   const int64_t first = stepper.steps_done();

@@ -21,22 +21,58 @@ std::string digest_of(const Dataset& dataset) {
 
 }  // namespace
 
+template <>
+struct WireFields<Outcome> {
+  static auto of(auto& outcome) {
+    return std::tie(outcome.step, outcome.stopped, outcome.weights_digest);
+  }
+};
+
 struct Trainer::State {
   State(const Path& model_folder, Options given, Dataset rows)
-      : options(std::move(given)),
-        dataset(std::move(rows)),
-        engine(std::make_shared<Policy::State>(model_folder, options)),
-        data(dataset.prompts, options) {
+      : options(std::move(given)), dataset(std::move(rows)), data_digest(digest_of(dataset)) {
+    const std::shared_ptr<Communicator> ranks = world();
+    if (!ranks) {
+      make_plan(model_folder, 0, 1, 1);
+      load({});
+      return;
+    }
+    const int rank = ranks->rank();
+    const Team all(*ranks, {0, ranks->size()});
+    check_ranks_agree(all, options, data_digest);
+    std::optional<RankLayout> layout;
+    agree(all, [&] {
+      layout.emplace(make_plan(model_folder, rank, ranks->size(), ranks->local_size()));
+    });
+    const WorkLimits limits = common_limits(all, *layout, plan.limits, plan.activations);
+    agree(all, [&] {
+      load({[&](ParameterId id) { return layout->owner(id) == rank; },
+            [&](ParameterId id) { return layout->keeps(rank, id); }});
+    });
+    engine->job = std::make_unique<Job>(ranks, *layout, *engine->store, options, limits,
+                                        std::bind_front(&Engine::plan_sampling, engine.get()));
+  }
+
+  // All that can be checked before any weight is read.
+  RankLayout make_plan(const Path& model_folder, int rank, int ranks, int local_ranks) {
+    engine = std::make_shared<Policy::State>(model_folder, options, local_ranks);
     const ModelSpec& spec = engine->model.spec();
     check_training_options(options, spec);
     for (size_t row = 0; row < dataset.prompts.size(); ++row) {
       check_prompt(dataset.prompts[row], spec, fmt::format("the prompt of row {}", row));
     }
+    data = std::make_unique<DataOrder>(dataset.prompts, options);
     total_steps =
-        planned_steps(options, data.batches_per_epoch() * RolloutSchedule(options).interval);
-    plan = engine->planner.training(options, training_workload(options, data.longest_prompt()));
+        planned_steps(options, data->batches_per_epoch() * RolloutSchedule(options).interval);
+    RankLayout layout(engine->model, options, ranks);
+    plan = engine->planner.training(options, training_workload(options, data->longest_prompt()),
+                                    layout, rank);
     plan.enforce(*engine->device);
-    engine->load(options, true);
+    return layout;
+  }
+
+  void load(const Placement& placement) {
+    engine->load(options, true, placement);
     if (!dataset.tokenizer_folder.empty())
       engine->store->prefer_tokenizer(dataset.tokenizer_folder);
   }
@@ -46,21 +82,28 @@ struct Trainer::State {
     const StandardFloatMode mode;
     const std::unique_lock lock(running, std::try_to_lock);
     if (!lock) fail("this trainer is already running");
+    return engine->together("train", [&] { return lead(callbacks, checkpoint); });
+  }
+
+  Outcome lead(const Callbacks& callbacks, const std::optional<Path>& checkpoint) {
     if (!callbacks.reward) fail("training needs a reward callback");
     if (has_run && !checkpoint) fail("this trainer has already run; resume it, or build a new one");
     if (!has_run) note_initial_weights();
+    Job* job = engine->job.get();
+    if (job != nullptr) job->director.begin_run(callbacks.on_notice);
 
     const RunRecord record{options,
                            std::filesystem::absolute(engine->folder),
                            initial_digest,
-                           digest_of(dataset),
-                           data.longest_prompt(),
+                           data_digest,
+                           data->longest_prompt(),
                            RunLength({{0, total_steps}})};
-    const RunSetup setup{*engine->store, options, plan.limits, reference ? &*reference : nullptr,
-                         stop};
+    const RunSetup setup{*engine->store, options,
+                         plan.limits,    reference ? &*reference : nullptr,
+                         stop,           job != nullptr ? &job->director : nullptr};
     const std::shared_ptr<void> afterwards(nullptr, [this](void*) { stop.clear(); });
     try {
-      Run run(setup, record, data, callbacks, save_requested);
+      Run run(setup, record, *data, callbacks, save_requested);
       checkpoint ? run.resume(*checkpoint) : run.start();
       has_run = true;
       for (const std::string& text : notices()) run.notice(text);
@@ -74,15 +117,15 @@ struct Trainer::State {
     const auto snapshot = engine->store->snapshot();
     initial_digest = snapshot->digest.hex();
     // The copy shares its buffers, so the first update leaves them alone and takes new ones.
-    if (options.beta != 0) reference = *snapshot;
+    if (options.beta != 0 && !engine->job) reference = *snapshot;
   }
 
   std::vector<std::string> notices() const {
     std::vector<std::string> texts = engine->model.spec().notices;
-    if (data.skipped() > 0) {
+    if (data->skipped() > 0) {
       texts.push_back(
           fmt::format("{} of {} prompts are longer than max_prompt_length, and are skipped.",
-                      data.skipped(), dataset.prompts.size()));
+                      data->skipped(), dataset.prompts.size()));
     }
     if (options.device == "cpu" && engine->device->name() == "reference") {
       texts.emplace_back("This CPU has no AVX2 or NEON, so the slow reference kernels run.");
@@ -103,8 +146,9 @@ struct Trainer::State {
 
   Options options;
   Dataset dataset;
+  std::string data_digest;
   std::shared_ptr<Policy::State> engine;
-  DataOrder data;
+  std::unique_ptr<DataOrder> data;
   int64_t total_steps = 0;
   MemoryPlan plan;
   std::string initial_digest;
@@ -131,6 +175,10 @@ Outcome Trainer::train(const Callbacks& callbacks) { return state_->run(callback
 
 Outcome Trainer::resume(const Callbacks& callbacks, const std::filesystem::path& checkpoint) {
   return state_->run(callbacks, checkpoint);
+}
+
+std::string Trainer::together(const std::function<std::string()>& lead) {
+  return state_->engine->together("together", lead);
 }
 
 void Trainer::request_stop() { state_->stop.request(); }

@@ -4,36 +4,42 @@
 
 namespace zerodrift {
 
-Gradients::Gradients(Device& device, const Parameters& parameters, ParameterId tied)
+Gradients::Gradients(Device& device, const Parameters& parameters, ParameterId tied,
+                     const std::function<bool(ParameterId)>& owned)
     : device_(device), tied_(tied) {
   for (const Parameter& parameter : parameters) {
-    totals_.push_back(parameter.trained ? device.zeros(parameter.rows, parameter.cols) : Tensor());
+    const bool kept =
+        parameter.trained && (!owned || owned(static_cast<ParameterId>(totals_.size())));
+    trained_.push_back(parameter.trained);
+    totals_.push_back(kept ? device.zeros(parameter.rows, parameter.cols) : Tensor());
   }
   if (tied != kNoParameter && totals_[tied]) {
     tied_lookups_ = device.zeros(parameters[tied].rows, parameters[tied].cols);
   }
 }
 
+void Gradients::cut_chains(const RowRun& run, int64_t& rows, std::vector<Chain>& chains) {
+  if (run.rows.empty() && (rows == 0 || !run.closes_group)) return;
+  int64_t end = run.rows.end;
+  do {
+    const int64_t count = std::min(kChainLength - rows % kChainLength, end - run.rows.begin);
+    Chain chain{.rows = {end - count, end},
+                .resumes = rows % kChainLength != 0,
+                .follows = rows >= kChainLength};
+    end -= count;
+    rows += count;
+    chain.closes_group = run.closes_group && end == run.rows.begin;
+    chain.suspends = !chain.closes_group && rows % kChainLength != 0;
+    chains.push_back(chain);
+  } while (end > run.rows.begin);
+  if (run.closes_group) rows = 0;
+}
+
 OuterSum Gradients::plan(const GradientTerm& term) {
   OpenGroup open;
   if (auto node = open_.extract(term.weight)) open = std::move(node.mapped());
   OuterSum sum{.dy = term.dy, .x = term.x, .total = totals_[term.weight]};
-  for (const RowRun& run : term.runs) {
-    if (run.rows.empty() && (open.rows == 0 || !run.closes_group)) continue;
-    int64_t end = run.rows.end;
-    do {
-      const int64_t count = std::min(kChainLength - open.rows % kChainLength, end - run.rows.begin);
-      Chain chain{.rows = {end - count, end},
-                  .resumes = open.rows % kChainLength != 0,
-                  .follows = open.rows >= kChainLength};
-      end -= count;
-      open.rows += count;
-      chain.closes_group = run.closes_group && end == run.rows.begin;
-      chain.suspends = !chain.closes_group && open.rows % kChainLength != 0;
-      sum.chains.push_back(chain);
-    } while (end > run.rows.begin);
-    if (run.closes_group) open.rows = 0;
-  }
+  for (const RowRun& run : term.runs) cut_chains(run, open.rows, sum.chains);
   if (open.rows >= kChainLength && !open.partial) open.partial = device_.empty_like(sum.total);
   if (open.rows % kChainLength != 0 && !open.chain) open.chain = device_.empty_like(sum.total);
   sum.partial = open.partial;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <span>
 #include <vector>
@@ -13,6 +14,7 @@ namespace zerodrift {
 struct RowRun {
   Range rows;
   bool closes_group = true;
+  int32_t source = -1;  // the rank that the rows came from, if they travelled
 };
 
 // A weight's gradient gains dy^T x over these runs, in their order.
@@ -28,24 +30,29 @@ struct GradientTerm {
 // runs and calls changes no bit.
 class Gradients {
  public:
-  // `tied` is the embedding, if the output head shares it.
-  Gradients(Device& device, const Parameters& parameters, ParameterId tied);
+  // `tied` is the embedding, if the output head shares it. Totals are kept for the trained
+  // parameters that `owned` picks, or for all of them.
+  Gradients(Device& device, const Parameters& parameters, ParameterId tied,
+            const std::function<bool(ParameterId)>& owned = {});
+  virtual ~Gradients() = default;
 
-  bool trains(ParameterId id) const { return static_cast<bool>(totals_[id]); }
+  bool trains(ParameterId id) const { return trained_[id]; }
 
   // Terms of parameters that are not trained are dropped.
-  void accumulate(std::span<const GradientTerm> terms);
+  virtual void accumulate(std::span<const GradientTerm> terms);
   // One group's part of an embedding's gradient.
-  void accumulate_rows(ParameterId table, const Tensor& dy, const RowLists& lists);
+  virtual void accumulate_rows(ParameterId table, const Tensor& dy, const RowLists& lists);
+  // A micro-batch has added all that it has for the head, for a layer, or for the embedding.
+  virtual void end_stage() {}
 
   // Ends the update's sums. Until the next clear(), totals() is the gradient.
   void finish();
   void clear();
 
-  // By ParameterId; absent where a parameter is not trained.
+  // By ParameterId; absent where no total is kept.
   const std::vector<Tensor>& totals() const { return totals_; }
 
- private:
+ protected:
   // A group whose remaining rows will come in a later call.
   struct OpenGroup {
     int64_t rows = 0;
@@ -53,9 +60,15 @@ class Gradients {
     Tensor chain;
   };
 
+  // Appends the chains of a run that comes after `rows` rows of its group, and counts its own.
+  static void cut_chains(const RowRun& run, int64_t& rows, std::vector<Chain>& chains);
+  Device& device() const { return device_; }
+
+ private:
   OuterSum plan(const GradientTerm& term);
 
   Device& device_;
+  std::vector<bool> trained_;
   std::vector<Tensor> totals_;
   std::map<ParameterId, OpenGroup> open_;
   // The lookups of a tied embedding fold apart from the head, or micro-batches would interleave

@@ -45,6 +45,8 @@ inline Segments one_segment(int64_t rows, std::vector<RowRun> runs) {
   return std::make_shared<const std::vector<Segment>>(1, Segment{0, {0, rows}, std::move(runs)});
 }
 
+class ExpertExchange;
+
 // What every op needs. The sampler's pass and the learner's differ only in the tape.
 struct Pass {
   Device& device;
@@ -53,6 +55,7 @@ struct Pass {
   Segments segments;
   Tape* tape = nullptr;
   Gradients* gradients = nullptr;
+  ExpertExchange* experts = nullptr;  // if other ranks hold some of them
 
   Var track(Tensor value) const {
     return {std::move(value), tape != nullptr ? std::make_shared<Tensor>() : nullptr};

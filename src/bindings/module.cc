@@ -13,6 +13,7 @@
 #include "api/inspect.h"
 #include "base/text.h"
 #include "bindings/convert.h"
+#include "comm/communicator.h"
 #include "io/options_json.h"
 #include "model/storage.h"
 #include "rollout/batch.h"
@@ -144,6 +145,16 @@ nb::object train(Trainer& trainer, nb::handle reward, nb::handle on_step, nb::ha
                     {"weights_digest", outcome.weights_digest}});
 }
 
+nb::object together(Trainer& trainer, nb::handle lead) {
+  const std::string result = without_gil([&] {
+    return trainer.together([&] {
+      const nb::gil_scoped_acquire held;
+      return json_line(to_json(lead()));
+    });
+  });
+  return to_python(Json::parse(result));
+}
+
 void bind_policy(nb::module_& module) {
   nb::class_<PythonWeights>(module, "Weights")
       .def("keys", [](const PythonWeights& weights) { return weights.live().names(); })
@@ -193,12 +204,14 @@ void bind_trainer(nb::module_& module) {
       .def_prop_ro("total_steps", &Trainer::total_steps)
       .def("train", &train, "reward"_a, "on_step"_a, "on_notice"_a, "on_start"_a, "on_save"_a,
            "resume"_a = false)
+      .def("together", &together, "lead"_a)
       .def("request_stop", &Trainer::request_stop)
       .def("request_save", &Trainer::request_save);
 }
 
-nb::object plan(const Path& folder, nb::handle mapping, int64_t prompt_length) {
-  nb::object described = to_python(describe_plan(folder, to_options(mapping), prompt_length));
+nb::object plan(const Path& folder, nb::handle mapping, int64_t prompt_length, int64_t ranks) {
+  nb::object described =
+      to_python(describe_plan(folder, to_options(mapping), prompt_length, ranks));
   // The parts come as pairs, to keep their order.
   described["parts"] = nb::module_::import_("builtins").attr("dict")(described["parts"]);
   return described;
@@ -248,7 +261,8 @@ NB_MODULE(_engine, module) {
         without_gil([&] { create_model(folder, text, seed); });
       },
       "folder"_a, "config"_a, "seed"_a);
-  module.def("plan", &plan, "model_folder"_a, "options"_a, "prompt_length"_a);
+  module.def("plan", &plan, "model_folder"_a, "options"_a, "prompt_length"_a, "ranks"_a = 1);
+  module.def("launched_rank", &launched_rank);
   module.def("verify", &verify, "run_folder"_a, "options"_a, "on_step"_a, "model_folder"_a = "",
              "checkpoint"_a = "");
   module.def(

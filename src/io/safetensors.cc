@@ -59,6 +59,16 @@ int64_t byte_count(const TensorToWrite& tensor) {
   return element_count(tensor.shape) * (tensor.bfloat16 ? 2 : 4);
 }
 
+std::string index_text(const TensorIndex& index) {
+  Json files = Json::object();
+  int64_t total = 0;
+  for (const auto& [tensor, file, bytes] : index) {
+    files[tensor] = file;
+    total += bytes;
+  }
+  return Json{{"metadata", {{"total_size", total}}}, {"weight_map", files}}.dump(2);
+}
+
 void write_shard(File& file, std::span<const TensorToWrite> tensors) {
   Json header = {{"__metadata__", {{"format", "pt"}}}};
   int64_t offset = 0;
@@ -178,10 +188,13 @@ void TensorFiles::read(const std::string& name, int64_t first, std::span<float> 
   }
 }
 
-void write_tensors(const Path& folder, const std::string& name,
-                   std::span<const TensorToWrite> tensors, int64_t shard_bytes) {
+void write_tensor_index(const Path& folder, const std::string& name, const TensorIndex& index) {
+  write_file(folder / (name + ".safetensors.index.json"), index_text(index));
+}
+
+TensorIndex write_tensors(const Path& folder, const std::string& name,
+                          std::span<const TensorToWrite> tensors, int64_t shard_bytes) {
   std::vector<Range> shards = {{0, 0}};
-  int64_t total = 0;
   int64_t held = 0;
   for (const TensorToWrite& tensor : tensors) {
     if (held > 0 && held + byte_count(tensor) > shard_bytes) {
@@ -190,7 +203,6 @@ void write_tensors(const Path& folder, const std::string& name,
     }
     ++shards.back().end;
     held += byte_count(tensor);
-    total += byte_count(tensor);
   }
 
   // Nothing replaces an earlier save until everything has been written.
@@ -200,16 +212,17 @@ void write_tensors(const Path& folder, const std::string& name,
     written.insert(file);
     return staged.emplace_back(folder / file).file();
   };
-  Json index = {{"metadata", {{"total_size", total}}}};
+  TensorIndex index;
   for (size_t i = 0; i < shards.size(); ++i) {
     const std::string file = shards.size() == 1 ? name + ".safetensors"
                                                 : fmt::format("{}-{:05}-of-{:05}.safetensors", name,
                                                               i + 1, shards.size());
     const auto shard = tensors.subspan(shards[i].begin, shards[i].size());
     write_shard(stage(file), shard);
-    for (const TensorToWrite& tensor : shard) index["weight_map"][tensor.name] = file;
+    for (const TensorToWrite& tensor : shard)
+      index.push_back({tensor.name, file, byte_count(tensor)});
   }
-  if (shards.size() > 1) stage(name + ".safetensors.index.json").write(index.dump(2));
+  if (shards.size() > 1) stage(name + ".safetensors.index.json").write(index_text(index));
   for (StagedFile& file : staged) file.commit();
 
   for (const auto& entry : fs::directory_iterator(folder)) {
@@ -218,6 +231,7 @@ void write_tensors(const Path& folder, const std::string& name,
                       (file.starts_with(name + "-0") && file.ends_with(".safetensors"));
     if (ours && !written.contains(file)) fs::remove(entry.path());
   }
+  return index;
 }
 
 }  // namespace zerodrift

@@ -52,9 +52,21 @@ struct TensorToWrite {
   std::function<void(const std::function<void(std::span<const float>)>&)> produce;
 };
 
+struct TensorIndexEntry {
+  std::string tensor;
+  std::string file;
+  int64_t bytes = 0;
+};
+
+using TensorIndex = std::vector<TensorIndexEntry>;
+
+// Makes the files that several writers wrote one set under `name`.
+void write_tensor_index(const Path& folder, const std::string& name, const TensorIndex& index);
+
 // Writes NAME.safetensors, or shards and an index when the tensors pass `shard_bytes`, and removes
 // the files of an earlier save under that name.
-void write_tensors(const Path& folder, const std::string& name,
-                   std::span<const TensorToWrite> tensors, int64_t shard_bytes = 5'000'000'000);
+TensorIndex write_tensors(const Path& folder, const std::string& name,
+                          std::span<const TensorToWrite> tensors,
+                          int64_t shard_bytes = 5'000'000'000);
 
 }  // namespace zerodrift

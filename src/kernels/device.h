@@ -21,6 +21,8 @@ class Device {
   virtual std::string name() const = 0;
 
   // --- Memory ---
+  // Whether host code may read and write a tensor's data directly.
+  virtual bool shares_host_memory() const { return false; }
   virtual Buffer allocate(int64_t bytes) = 0;
   virtual void limit_memory(int64_t bytes) = 0;
   virtual MemoryUse memory_use() const = 0;

@@ -10,6 +10,7 @@ namespace zerodrift {
 // The memory half of a device whose tensors live in this process.
 class HostDevice : public Device {
  public:
+  bool shares_host_memory() const override { return true; }
   Buffer allocate(int64_t bytes) override { return arena_->allocate(bytes); }
   void limit_memory(int64_t bytes) override { arena_->set_limit(bytes); }
   MemoryUse memory_use() const override { return arena_->use(); }

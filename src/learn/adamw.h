@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "autograd/gradients.h"
@@ -7,10 +8,18 @@
 
 namespace zerodrift {
 
+inline constexpr const char* kMomentsName = "optimizer";
+
+// The root of the sum, in name order, of each parameter's square. Throws RunError, naming the
+// parameter and `what` it is the square of, if one is not finite.
+double fold_norm(std::span<const double> squares, const Parameters& parameters, const char* what);
+
 // Gradient clipping and AdamW, as PyTorch defines them, on the FP32 master weights.
 class AdamW {
  public:
-  AdamW(Device& device, const Parameters& parameters, const Options& options);
+  // For the `owned` parameters, or for all that are trained.
+  AdamW(Device& device, const Parameters& parameters, const Options& options,
+        std::optional<std::vector<ParameterId>> owned = {});
 
   struct Proposal {
     PreparedUpdate update;  // its commit also moves the moments, and clears the gradients
@@ -23,10 +32,23 @@ class AdamW {
   Proposal propose(const Master& master, const Gradients& gradients, double learning_rate,
                    int64_t step) const;
 
-  void write(const Path& folder) const;
+  // The two steps of propose(), between which ranks pool their squares. Those are by ParameterId,
+  // and 0 for a parameter that is not owned.
+  struct Trial {
+    PreparedUpdate update;
+    std::vector<double> change_squares;
+  };
+  std::vector<double> gradient_squares(const Gradients& gradients) const;
+  Trial try_step(const Master& master, const Gradients& gradients, double gradient_norm,
+                 double learning_rate, int64_t step) const;
+
+  // A rank writes files of its own. Reading takes the owned moments from files of any layout.
+  TensorIndex write(const Path& folder, std::optional<int> rank = {}) const;
   void read(const Path& folder) const;
 
  private:
+  std::vector<double> by_parameter(const std::vector<double>& leaves) const;
+
   Device& device_;
   const Parameters& parameters_;
   const Options& options_;

@@ -2,27 +2,46 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "learn/sweep.h"
 
 namespace zerodrift {
 namespace {
 
-// Calls body(indices, micro-batch) over `chosen` groups, in order, merging those that fit.
+// The next groups of `chosen` that this rank runs together, and how many that uses up. Among peers
+// each rank takes one, or none.
+std::pair<std::span<const size_t>, size_t> next_groups(const Runtime& runtime,
+                                                       std::span<const Group* const> all,
+                                                       std::span<const size_t> chosen,
+                                                       bool feed_last) {
+  if (runtime.peers != nullptr) {
+    const Range wave = piece(0, runtime.peers->size(), std::ssize(chosen));
+    const int64_t position = runtime.peers->position();
+    return {position < wave.end ? chosen.subspan(position, 1) : chosen.first(0), wave.end};
+  }
+  size_t count = 0;
+  for (int64_t rows = 0; count < chosen.size(); ++count) {
+    rows += MicroBatch::rows_of(*all[chosen[count]], feed_last);
+    const WorkLimits& limits = runtime.limits;
+    if (count > 0 && (rows > limits.chunk_rows || std::cmp_equal(count, limits.merged_groups)))
+      break;
+  }
+  return {chosen.first(count), count};
+}
+
+// Calls body(indices, micro-batch) over `chosen` groups, in order.
 template <class Body>
-void for_micro_batches(std::span<const Group* const> all, std::span<const size_t> chosen,
-                       bool feed_last, const WorkLimits& limits, const Body& body) {
+void for_micro_batches(const Runtime& runtime, std::span<const Group* const> all,
+                       std::span<const size_t> chosen, bool feed_last, const Body& body) {
   while (!chosen.empty()) {
+    const auto [indices, used] = next_groups(runtime, all, chosen, feed_last);
     std::vector<const Group*> groups;
-    int64_t rows = 0;
-    for (const size_t index : chosen) {
-      rows += MicroBatch::rows_of(*all[index], feed_last);
-      const bool full = rows > limits.chunk_rows || std::ssize(groups) == limits.merged_groups;
-      if (full && !groups.empty()) break;
-      groups.push_back(all[index]);
-    }
-    body(chosen.first(groups.size()), MicroBatch(groups, feed_last, limits));
-    chosen = chosen.subspan(groups.size());
+    for (const size_t index : indices) groups.push_back(all[index]);
+    MicroBatch batch(groups, feed_last, runtime.limits);
+    batch.pad(runtime.most(std::max<int64_t>(1, std::ssize(batch.chunks))));
+    body(indices, batch);
+    chosen = chosen.subspan(used);
   }
 }
 
@@ -37,15 +56,6 @@ void deal(std::span<const TokenScore> scores, std::span<const size_t> indices,
       scores = scores.subspan(own.size());
     }
   }
-}
-
-void count_work(const MicroBatch& batch, const Sweep& sweep, WorkCounts& work) {
-  ++work.micro_batches;
-  work.chunks += std::ssize(batch.chunks);
-  work.head_chunks += std::ssize(batch.head_chunks);
-  work.splits_in_prompts += batch.splits_in_prompts;
-  work.splits_in_completions += batch.splits_in_completions;
-  work.recomputed_layers += sweep.recomputed_layers();
 }
 
 void measure_routers(const RouterTotals& routers, Metrics& metrics) {
@@ -71,7 +81,6 @@ class Learner {
  public:
   Learner(const Runtime& runtime, const Options& options, std::span<const Example> examples)
       : runtime_(runtime),
-        options_(options),
         examples_(examples),
         objective_(options, examples),
         filter_(token_filter(options, runtime.model.spec())),
@@ -79,7 +88,7 @@ class Learner {
         balanced_(objective_.balance_weight() != 0 && has_routers(runtime.model.spec())) {
     for (const Example& example : examples) groups_.push_back(example.group);
     lesson_.scores.resize(examples.size());
-    lesson_.trained_tokens = objective_.trained_tokens();
+    lesson_.version = runtime.snapshot.version;
   }
 
   Lesson run(Gradients& gradients) {
@@ -92,14 +101,13 @@ class Learner {
     sweep_all(teaching, &gradients);
     sweep_all(idle, nullptr);
     gradients.finish();
-    measure();
     return std::move(lesson_);
   }
 
  private:
   void sweep_all(std::span<const size_t> chosen, Gradients* gradients) {
     for_micro_batches(
-        groups_, chosen, balanced_, runtime_.limits,
+        runtime_, groups_, chosen, balanced_,
         [&](std::span<const size_t> indices, const MicroBatch& batch) {
           RouterLog routers(runtime_.model.spec(), batch, objective_.balance_weight());
           Sweep sweep(runtime_, batch, gradients, &routers);
@@ -110,7 +118,9 @@ class Learner {
             deal(sweep.learn(filter_, token_loss(indices)), indices, groups_, lesson_.scores);
           }
           lesson_.routers.merge(routers.totals());
-          count_work(batch, sweep, lesson_.work);
+          lesson_.work.add({1, std::ssize(batch.chunks), std::ssize(batch.head_chunks),
+                            batch.splits_in_prompts, batch.splits_in_completions,
+                            sweep.recomputed_layers()});
         });
   }
 
@@ -135,24 +145,7 @@ class Learner {
     };
   }
 
-  // In the order of the examples, whatever order they were run in.
-  void measure() {
-    Metrics& metrics = lesson_.metrics;
-    for (size_t i = 0; i < examples_.size(); ++i) {
-      for (size_t c = 0; c < lesson_.scores[i].size(); ++c) {
-        terms(i, c).measure(lesson_.scores[i][c], metrics);
-      }
-    }
-    measure_routers(lesson_.routers, metrics);
-    if (!balanced_) return;
-    const double balance = static_cast<double>(lesson_.routers.balance_loss) /
-                           RouterTotals::kFineUnit / static_cast<double>(examples_.size());
-    metrics.set("aux_loss", balance);
-    metrics.declare("loss", Fold::kSum).add(options_.router_aux_loss_coef * balance);
-  }
-
   const Runtime& runtime_;
-  const Options& options_;
   std::span<const Example> examples_;
   Objective objective_;
   Filter filter_;
@@ -170,17 +163,51 @@ std::vector<GroupScores> score(const Runtime& runtime, const Filter& filter,
   std::vector<size_t> order(groups.size());
   std::iota(order.begin(), order.end(), 0);
   std::vector<GroupScores> scores(groups.size());
-  for_micro_batches(all, order, false, runtime.limits,
-                    [&](std::span<const size_t> indices, const MicroBatch& batch) {
-                      deal(Sweep(runtime, batch, nullptr, nullptr).score(filter), indices, all,
-                           scores);
-                    });
+  for_micro_batches(
+      runtime, all, order, false, [&](std::span<const size_t> indices, const MicroBatch& batch) {
+        deal(Sweep(runtime, batch, nullptr, nullptr).score(filter), indices, all, scores);
+      });
   return scores;
+}
+
+void WorkCounts::add(const WorkCounts& more) {
+  micro_batches += more.micro_batches;
+  chunks += more.chunks;
+  head_chunks += more.head_chunks;
+  splits_in_prompts += more.splits_in_prompts;
+  splits_in_completions += more.splits_in_completions;
+  recomputed_layers += more.recomputed_layers;
+}
+
+Lesson learn_share(const Runtime& runtime, const Options& options,
+                   std::span<const Example> examples, Gradients& gradients) {
+  return Learner(runtime, options, examples).run(gradients);
+}
+
+// In the order of the examples, whatever order they were run in.
+void measure_lesson(const Options& options, const ModelSpec& spec,
+                    std::span<const Example> examples, Lesson& lesson) {
+  const Objective objective(options, examples);
+  lesson.trained_tokens = objective.trained_tokens();
+  for (size_t i = 0; i < examples.size(); ++i) {
+    for (size_t c = 0; c < lesson.scores[i].size(); ++c) {
+      const std::vector<TokenScore>& scores = lesson.scores[i][c];
+      Objective::Terms(objective, examples[i], c, scores).measure(scores, lesson.metrics);
+    }
+  }
+  measure_routers(lesson.routers, lesson.metrics);
+  if (objective.balance_weight() == 0 || !has_routers(spec)) return;
+  const double balance = static_cast<double>(lesson.routers.balance_loss) /
+                         RouterTotals::kFineUnit / static_cast<double>(examples.size());
+  lesson.metrics.set("aux_loss", balance);
+  lesson.metrics.declare("loss", Fold::kSum).add(options.router_aux_loss_coef * balance);
 }
 
 Lesson learn(const Runtime& runtime, const Options& options, std::span<const Example> examples,
              Gradients& gradients) {
-  return Learner(runtime, options, examples).run(gradients);
+  Lesson lesson = learn_share(runtime, options, examples, gradients);
+  measure_lesson(options, runtime.model.spec(), examples, lesson);
+  return lesson;
 }
 
 void check_objective(const Options& options, const ModelSpec& spec) {

@@ -20,9 +20,12 @@ struct WorkCounts {
   int64_t splits_in_prompts = 0;
   int64_t splits_in_completions = 0;
   int64_t recomputed_layers = 0;
+
+  void add(const WorkCounts& more);
 };
 
 struct Lesson {
+  int64_t version = 0;              // of the weights that it was learned under
   std::vector<GroupScores> scores;  // by example
   Metrics metrics;
   RouterTotals routers;
@@ -38,6 +41,13 @@ std::vector<GroupScores> score(const Runtime& runtime, const Filter& filter,
 // Leaves the gradient of one update's loss in `gradients`, which must be clear.
 Lesson learn(const Runtime& runtime, const Options& options, std::span<const Example> examples,
              Gradients& gradients);
+
+// The two halves of learn(). Among peers, the first gives scores only for this rank's examples, and
+// the second needs them all.
+Lesson learn_share(const Runtime& runtime, const Options& options,
+                   std::span<const Example> examples, Gradients& gradients);
+void measure_lesson(const Options& options, const ModelSpec& spec,
+                    std::span<const Example> examples, Lesson& lesson);
 
 // Throws InputError if the options ask this model for a loss that it does not have.
 void check_objective(const Options& options, const ModelSpec& spec);

@@ -23,7 +23,7 @@ int64_t MicroBatch::rows_of(const Group& group, bool feed_last) {
 MicroBatch::MicroBatch(std::span<const Group* const> groups, bool feed_last,
                        const WorkLimits& limits) {
   for (const Group* group : groups) add_group(*group, feed_last);
-  ZD_CHECK(groups.size() == 1 || size() <= limits.chunk_rows);
+  ZD_CHECK(groups.size() <= 1 || size() <= limits.chunk_rows);
   cut_chunks(limits.chunk_rows);
   cut_head_chunks(limits.head_rows);
 

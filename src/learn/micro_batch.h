@@ -34,6 +34,8 @@ class MicroBatch {
   static int64_t rows_of(const Group& group, bool feed_last);
 
   int64_t size() const { return std::ssize(tokens); }
+  // Appends chunks of no rows, to keep step with ranks that have more.
+  void pad(int64_t count) { chunks.resize(count, {.range = {size(), size()}}); }
 
   // By row.
   std::vector<int32_t> tokens;

@@ -8,6 +8,7 @@ namespace zerodrift {
 namespace {
 
 constexpr double kLargestLogRatio = 20;
+constexpr double kUsualCap = 5;  // of cispo's ratios
 
 // exp of a clamped log-ratio, and its derivative, which is 0 where the clamp holds.
 struct Ratio {
@@ -83,7 +84,8 @@ Objective::Terms::Term Objective::Terms::term(int64_t token, const TokenScore& s
   const Options& options = objective_->options_;
   const Ratio own(double{score.logprob} - completion_->logprobs[token]);
   const Ratio ratio = objective_->sequence_level_ ? Ratio(mean_log_ratio_) : own;
-  const double high = options.epsilon_high.value_or(options.epsilon);
+  const double high =
+      options.epsilon_high.value_or(objective_->cispo_ ? kUsualCap : options.epsilon);
 
   Term term{.ratio = ratio.value};
   double dlogprob = 0;
@@ -136,21 +138,26 @@ void Objective::Terms::measure(std::span<const TokenScore> scores, Metrics& metr
   Statistic* kl = reference_.empty() ? nullptr : &metrics.declare("kl", Fold::kMean);
   Statistic& least_low = metrics.declare("clip_ratio/low_min", Fold::kMin);
   Statistic& most_high = metrics.declare("clip_ratio/high_max", Fold::kMax);
-  if (weight_ == 0) return;
 
+  // Clipping is counted once per ratio: per token, or per completion, even a masked one.
   Statistic own_low(Fold::kMean);
   Statistic own_high(Fold::kMean);
-  for (int64_t t = 0; t < std::ssize(scores); ++t) {
-    const Term one = term(t, scores[t]);
-    loss.add(one.loss);
-    entropy.add(scores[t].entropy);
-    for (Statistic* ratio : {&least, &mean, &most}) ratio->add(one.ratio);
+  const auto count_clipping = [&](const Term& one) {
     own_low.add(one.clipped_low ? 1 : 0);
     own_high.add(one.clipped_high ? 1 : 0);
     region.add(one.clipped_low || one.clipped_high ? 1 : 0);
     if (capped != nullptr) capped->add(one.clipped_high ? 1 : 0);
+  };
+  if (objective_->sequence_level_) count_clipping(weight_ == 0 ? Term() : term(0, scores[0]));
+  for (int64_t t = 0; t < std::ssize(scores) && weight_ != 0; ++t) {
+    const Term one = term(t, scores[t]);
+    loss.add(one.loss);
+    entropy.add(scores[t].entropy);
+    for (Statistic* ratio : {&least, &mean, &most}) ratio->add(one.ratio);
     if (kl != nullptr) kl->add(one.kl);
+    if (!objective_->sequence_level_) count_clipping(one);
   }
+  if (std::isnan(own_low.value())) return;
   low.merge(own_low);
   high.merge(own_high);
   least_low.add(own_low.value());

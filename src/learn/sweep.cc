@@ -1,5 +1,6 @@
 #include "learn/sweep.h"
 
+#include <numeric>
 #include <utility>
 
 namespace zerodrift {
@@ -30,6 +31,7 @@ Sweep::Sweep(const Runtime& runtime, const MicroBatch& batch, Gradients* gradien
 }
 
 Tensor Sweep::embedded() const {
+  runtime_.need(kEntry);
   return embed(runtime_.pass(batch_.size()), model_.embedding(), batch_.tokens);
 }
 
@@ -64,8 +66,9 @@ Tensor Sweep::forward(int64_t stage, const Tensor& h, Kept* kept) const {
   if (taped) {
     kept->traces.resize(batch_.chunks.size());
   } else if (kept != nullptr) {
-    kept->input = h;
+    keep_input(h, *kept);
   }
+  runtime_.need(stage);
   const LayerKeys keys = empty_keys(stage);
   const auto run = [&](size_t i) {
     return run_chunk(stage, batch_.chunks[i], h, keys, taped ? &kept->traces[i] : nullptr);
@@ -78,16 +81,37 @@ Tensor Sweep::forward(int64_t stage, const Tensor& h, Kept* kept) const {
   return out;
 }
 
+void Sweep::keep_input(const Tensor& h, Kept& kept) const {
+  if (runtime_.snapshot.precision == Precision::kFloat32) {
+    kept.input = h;
+    return;
+  }
+  kept.narrow_input = device_.empty_packed(h.rows(), h.cols(), Precision::kBfloat16);
+  device_.pack(std::array{Packing{h, kept.narrow_input}});
+}
+
+Tensor Sweep::take_input(Kept& kept) const {
+  if (!kept.narrow_input.buffer) return std::move(kept.input);
+  const Packed narrow = std::move(kept.narrow_input);
+  std::vector<int32_t> rows(narrow.outputs);
+  std::iota(rows.begin(), rows.end(), 0);
+  Tensor h = device_.empty(narrow.outputs, narrow.inputs);
+  device_.lookup(narrow, rows, h);
+  return h;
+}
+
 // Takes the gradient of the stage's output, and returns that of its input.
 Tensor Sweep::backward(int64_t stage, Kept kept, Tensor dh) {
+  runtime_.need(stage);
   const bool recompute = kept.traces.empty();
+  const Tensor input = take_input(kept);
   const LayerKeys keys = recompute ? empty_keys(stage) : LayerKeys();
   const int64_t chunks = std::ssize(batch_.chunks);
   if (recompute && stage != kEntry) {
     ++recomputed_layers_;
     // The last chunk goes first, and attends to all that come before it.
     for (const Chunk& chunk : std::span(batch_.chunks).first(chunks - 1)) {
-      model_.store_keys(runtime_.pass(chunk.rows.size()), stage, {kept.input.slice(chunk.range)},
+      model_.store_keys(runtime_.pass(chunk.rows.size()), stage, {input.slice(chunk.range)},
                         {chunk.rows, rope_table_, keys});
     }
   }
@@ -95,7 +119,7 @@ Tensor Sweep::backward(int64_t stage, Kept kept, Tensor dh) {
     runtime_.check_stop();
     const Chunk& chunk = batch_.chunks[i];
     Trace fresh;
-    if (recompute) run_chunk(stage, chunk, kept.input, keys, &fresh);
+    if (recompute) run_chunk(stage, chunk, input, keys, &fresh);
     Trace& trace = recompute ? fresh : kept.traces[i];
     if (trace.input == trace.output) continue;
     *trace.output = chunks == 1 ? std::exchange(dh, Tensor()) : dh.slice(chunk.range);
@@ -115,6 +139,7 @@ Tensor Sweep::head_input(const HeadChunk& chunk) const {
 }
 
 std::vector<TokenScore> Sweep::score(const Filter& filter) const {
+  runtime_.need(model_.layers());
   std::vector<TokenScore> scores(batch_.targets.size());
   for (const HeadChunk& chunk : batch_.head_chunks) {
     const Var logits = model_.logits(runtime_.pass(chunk.range.size()), {head_input(chunk)});
@@ -127,6 +152,7 @@ std::vector<TokenScore> Sweep::score(const Filter& filter) const {
 std::vector<TokenScore> Sweep::learn(const Filter& filter, const TokenLoss& loss) {
   ZD_CHECK(gradients_ != nullptr && !returning_);
   returning_ = true;
+  runtime_.need(model_.layers());
   // A chunk's logits become their own gradient, and are gone before the next chunk's are made.
   std::vector<TokenScore> scores(batch_.targets.size());
   Tensor dhead = device_.empty(std::ssize(scores), output_.cols());
@@ -149,11 +175,14 @@ std::vector<TokenScore> Sweep::learn(const Filter& filter, const TokenLoss& loss
     device_.copy(Pass::take(h.gradient), dhead.slice(chunk.range));
   }
 
+  gradients_->end_stage();
+
   Tensor dh = std::exchange(output_, Tensor());
   device_.clear(dh);
   device_.add_rows(std::exchange(dhead, Tensor()), batch_.predicted, dh);
   for (int64_t layer = model_.layers() - 1; layer >= 0; --layer) {
     dh = backward(layer, std::move(kept_[layer]), std::move(dh));
+    gradients_->end_stage();
     if (layer == model_.lowest_trained_layer()) return scores;
   }
   dh = backward(kEntry, {.input = embedded()}, std::move(dh));
@@ -161,6 +190,7 @@ std::vector<TokenScore> Sweep::learn(const Filter& filter, const TokenLoss& loss
     embed_backward(*gradients_, model_.embedding(), part<const int32_t>(batch_.tokens, rows),
                    dh.slice(rows), model_.spec().padding_token);
   }
+  gradients_->end_stage();
   return scores;
 }
 

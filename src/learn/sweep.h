@@ -37,15 +37,18 @@ class Sweep {
   struct Kept {
     std::vector<Trace> traces;
     Tensor input;
+    Packed narrow_input;  // in its place in BF16 mode, where half the bytes lose nothing
   };
 
-  static constexpr int64_t kEntry = -1;  // the stage before layer 0
+  static constexpr int64_t kEntry = Model::kEntry;
 
   Tensor embedded() const;
   LayerKeys empty_keys(int64_t stage) const;
   Tensor run_chunk(int64_t stage, const Chunk& chunk, const Tensor& h, const LayerKeys& keys,
                    Trace* trace) const;
   Tensor forward(int64_t stage, const Tensor& h, Kept* kept) const;
+  void keep_input(const Tensor& h, Kept& kept) const;
+  Tensor take_input(Kept& kept) const;
   Tensor backward(int64_t stage, Kept kept, Tensor dh);
   Tensor head_input(const HeadChunk& chunk) const;
 

@@ -61,9 +61,8 @@ Var RoutedExperts::operator()(const Pass& pass, const Var& x, RouterObserver* ob
   const Var logits = linear(pass, x, router_, Precision::kFloat32);
   const Routes routes = route(pass, logits, router_bias_, rule_);
   if (observer != nullptr) observer->observe(pass, logits, *routes.assignment);
-  Pass by_expert = pass;
-  by_expert.segments = routes.assignment->segments;
-  return combine(pass, experts_(by_expert, dispatch(pass, x, routes)), routes);
+  const Var outputs = apply_experts(pass, dispatch(pass, x, routes), routes, std::cref(experts_));
+  return combine(pass, outputs, routes);
 }
 
 }  // namespace zerodrift

@@ -46,6 +46,18 @@ Model Model::read(const Path& folder, const AdapterSpec& adapter) {
   return model;
 }
 
+std::vector<ParameterId> Model::parameters_of(int64_t stage) const {
+  std::vector<ParameterId> ids;
+  if (stage == layers() && spec_.tied) ids.push_back(embedding_);
+  int64_t outside = kEntry;  // parameters are declared in the order of their use
+  for (ParameterId id = 0; id < std::ssize(parameters_); ++id) {
+    const int64_t layer = parameters_[id].layer;
+    if (layer >= 0) outside = layers();
+    if ((layer >= 0 ? layer : outside) == stage) ids.push_back(id);
+  }
+  return ids;
+}
+
 Tensor Model::rope_table(Device& device, int64_t positions) const {
   return device.from_host(spec_.rope.table(positions), 2 * std::ssize(spec_.rope.frequencies));
 }

@@ -34,6 +34,10 @@ class Model {
   ParameterId head() const { return head_; }
   ParameterId tied_embedding() const { return spec_.tied ? embedding_ : kNoParameter; }
 
+  // The stages are kEntry, each layer, and then layers(): the head.
+  static constexpr int64_t kEntry = -1;
+  std::vector<ParameterId> parameters_of(int64_t stage) const;
+
   Tensor rope_table(Device& device, int64_t positions) const;
   KvCache empty_cache(Device& device, int64_t pages) const;
 

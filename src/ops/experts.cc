@@ -37,6 +37,15 @@ void sort_slots(const std::vector<RowRun>& runs, int64_t experts, Assignment& as
   assignment.segments = std::make_shared<const std::vector<Segment>>(std::move(segments));
 }
 
+Var travel(const Pass& pass, const Var& x, const std::shared_ptr<const Journey>& journey,
+           bool out) {
+  Var y = pass.track(out ? journey->out(x.value) : journey->back(x.value));
+  pass.on_backward(y, [journey, out, slot = x.gradient](const Pass& p, const Tensor& dy) {
+    p.add_gradient(slot, out ? journey->back(dy) : journey->out(dy));
+  });
+  return y;
+}
+
 }  // namespace
 
 Routes route(const Pass& pass, const Var& logits, ParameterId bias, const RouterRule& rule) {
@@ -74,6 +83,16 @@ Var dispatch(const Pass& pass, const Var& x, const Routes& routes) {
     p.add_gradient(slot, std::move(dx));
   });
   return sorted;
+}
+
+Var apply_experts(const Pass& pass, const Var& sorted, const Routes& routes,
+                  const std::function<Var(const Pass&, const Var&)>& experts) {
+  Pass by_expert = pass;
+  by_expert.segments = routes.assignment->segments;
+  if (pass.experts == nullptr) return experts(by_expert, sorted);
+  const auto journey = pass.experts->plan(*routes.assignment);
+  by_expert.segments = journey->segments;
+  return travel(pass, experts(by_expert, travel(pass, sorted, journey, true)), journey, false);
 }
 
 Var combine(const Pass& pass, const Var& sorted, const Routes& routes) {

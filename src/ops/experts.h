@@ -1,6 +1,7 @@
 // Routing tokens to experts and back. Both directions, forward and backward, are gathers.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -35,6 +36,28 @@ Routes route(const Pass& pass, const Var& logits, ParameterId bias, const Router
 
 // x's rows in sorted order.
 Var dispatch(const Pass& pass, const Var& x, const Routes& routes);
+
+// The way of sorted rows to the ranks that hold their experts. Each direction is the other's
+// backward pass, and all those ranks take it together.
+class Journey {
+ public:
+  virtual ~Journey() = default;
+  virtual Tensor out(const Tensor& sorted) const = 0;
+  virtual Tensor back(const Tensor& worked) const = 0;
+
+  Segments segments;  // of the rows that arrive here
+};
+
+class ExpertExchange {
+ public:
+  virtual ~ExpertExchange() = default;
+  virtual std::shared_ptr<const Journey> plan(const Assignment& assignment) = 0;
+};
+
+// Applies `experts` to the sorted rows, under a pass whose segments are the experts', on whichever
+// ranks hold them.
+Var apply_experts(const Pass& pass, const Var& sorted, const Routes& routes,
+                  const std::function<Var(const Pass&, const Var&)>& experts);
 
 // Each token's K expert outputs, weighted and added best first.
 Var combine(const Pass& pass, const Var& sorted, const Routes& routes);

@@ -124,9 +124,19 @@ Costs::Sizes Costs::sizes(const Workload& work, const WorkLimits& limits) const 
           .split = rows > limits.chunk_rows};
 }
 
-int64_t Costs::widest_forward() const {
+// At worst a rank works on its whole team's rows, and holds them as they arrive and as they leave.
+Costs::Stage Costs::layer_in_team(int64_t layer, int64_t team) const {
+  const Stage& alone = layers_[layer];
+  if (team == 1 || !model_.spec().layers[layer].sparse) return alone;
+  const int64_t travelling = 2 * model_.spec().moe.router.active * row_bytes_;
+  return {team * (alone.forward + travelling), team * alone.tape + travelling,
+          team * (alone.backward + travelling), alone.trained};
+}
+
+int64_t Costs::widest_forward(int64_t team) const {
   int64_t widest = entry_.forward;
-  for (const Stage& layer : layers_) widest = std::max(widest, layer.forward);
+  for (int64_t l = 0; l < model_.layers(); ++l)
+    widest = std::max(widest, layer_in_team(l, team).forward);
   return widest;
 }
 
@@ -135,13 +145,14 @@ int64_t Costs::learning(const Workload& work, const WorkLimits& limits) const {
   const int64_t key_gradients = s.rows * page_bytes_ / kPageSize;
   // A split group carries a partial and an open chain, and keeps the stream's gradient whole.
   const auto splitting = [&](const Stage& stage) {
-    return s.split ? 2 * stage.trained + s.stream : 0;
+    if (s.split) return 2 * stage.trained + s.stream;
+    return work.sharded ? stage.trained : 0;
   };
 
   int64_t kept = 0;  // by the layers below the one at work
   int64_t peak = s.stream + s.chunk_rows * entry_.backward + (s.split ? s.stream : 0);
   for (int64_t l = 0; l < model_.layers(); ++l) {
-    const Stage& layer = layers_[l];
+    const Stage layer = layer_in_team(l, work.learner_team);
     const bool taped = l >= model_.layers() - limits.taped_layers;
     const int64_t other_tapes = taped ? (s.rows - s.chunk_rows) * layer.tape : 0;
     kept += s.stream;
@@ -150,9 +161,10 @@ int64_t Costs::learning(const Workload& work, const WorkLimits& limits) const {
     peak = std::max(peak, kept + other_tapes + s.chunk_rows * layer.backward + s.keys +
                               key_gradients + waiting + splitting(layer));
     if (taped) kept += s.rows * layer.tape + s.keys;
+    if (!taped && work.narrow) kept -= s.stream - round_up(s.rows, kRowLanes) * row_bytes_ / 2;
   }
 
-  int64_t carried = 0;
+  int64_t carried = work.sharded ? head_.trained : 0;
   if (work.group_tokens() > limits.head_rows) {
     carried = head_.trained * (limits.head_rows >= kChainLength ? 1 : 2);
   }
@@ -163,7 +175,8 @@ int64_t Costs::learning(const Workload& work, const WorkLimits& limits) const {
 
 int64_t Costs::scoring(const Workload& work, const WorkLimits& limits) const {
   const Sizes s = sizes(work, limits);
-  const int64_t layer = s.keys + s.chunk_rows * widest_forward() + (s.split ? s.stream : 0);
+  const int64_t layer =
+      s.keys + s.chunk_rows * widest_forward(work.learner_team) + (s.split ? s.stream : 0);
   return s.rope + s.stream + std::max(layer, s.head_rows * (row_bytes_ + head_.forward));
 }
 
@@ -172,7 +185,7 @@ int64_t Costs::sampling(const Workload& work, const WorkLimits& limits) const {
       std::min(limits.running_sequences, work.sampled_groups * work.generations);
   const int64_t rows =
       std::min(limits.chunk_rows, std::max(running, work.sampled_groups * work.prompt_length));
-  const int64_t layer = rows * (row_bytes_ + widest_forward());
+  const int64_t layer = rows * (row_bytes_ + widest_forward(work.sampler_team));
   const int64_t head = std::min(running, limits.head_rows) * (row_bytes_ + head_.forward);
   const int64_t last_rows = (running + std::min(running + 1, work.sampled_groups)) * row_bytes_;
   return (work.prompt_length + work.completion_length) * rope_bytes_ + last_rows +

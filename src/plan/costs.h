@@ -14,6 +14,12 @@ struct Workload {
   int64_t generations = 1;
   int64_t groups = 1;          // in one update, or one call to score
   int64_t sampled_groups = 1;  // in one rollout
+  bool narrow = false;         // BF16 mode
+  // Among ranks: whether partials wait to be sent, and how many ranks' rows may all reach one's
+  // experts, in the learner and in the sampler.
+  bool sharded = false;
+  int64_t learner_team = 1;
+  int64_t sampler_team = 1;
 
   int64_t group_tokens() const { return generations * completion_length; }
   int64_t group_rows() const { return prompt_length + group_tokens(); }
@@ -44,7 +50,8 @@ class Costs {
 
   struct Sizes;
   Sizes sizes(const Workload& work, const WorkLimits& limits) const;
-  int64_t widest_forward() const;
+  Stage layer_in_team(int64_t layer, int64_t team) const;
+  int64_t widest_forward(int64_t team) const;
 
   const Model& model_;
   int64_t row_bytes_;   // of the residual stream

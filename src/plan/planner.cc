@@ -17,7 +17,7 @@ constexpr int64_t kFloat = sizeof(float);
 constexpr int64_t kLeastAllowance = 256 * kMiB;
 constexpr int64_t kProcessGrowth = 96 * kMiB;
 // Rollouts, their JSON and the learner's indices, on the host.
-constexpr int64_t kHostBytesPerToken = 512;
+constexpr int64_t kHostBytesPerToken = 192;
 
 // Past these, more rows at once gain no speed. Each expert sees only a share of them.
 constexpr int64_t kUsefulDenseRows = 1024;
@@ -38,12 +38,16 @@ int64_t total(const MemoryPlan& plan) {
 // What activations may take, with their gaps.
 int64_t room_in(const MemoryPlan& plan) { return (plan.limit - total(plan)) / 17 * 16; }
 
-void add_work(MemoryPlan& plan, int64_t activations, int64_t sampling, int64_t kv_cache) {
-  const int64_t most = std::max(activations, sampling + kv_cache);
+void add_work(MemoryPlan& plan, int64_t activations, int64_t sampling, int64_t kv_cache,
+              int64_t publication = 0) {
+  // The phases take turns, so they use the same memory.
+  const int64_t most = std::max({activations, sampling + kv_cache, publication});
+  plan.activations = activations;
+  if (publication > 0) plan.parts.emplace_back("publication", publication);
   activations = std::max(activations, sampling);
   plan.parts.insert(plan.parts.end(), {{"activations", activations},
                                        {"kv_cache", kv_cache},
-                                       {"reused", most - activations - kv_cache},
+                                       {"reused", most - activations - kv_cache - publication},
                                        {"gaps", gaps(most)}});
   plan.peak = total(plan);
   plan.tensor_peak += most;
@@ -73,8 +77,12 @@ void MemoryPlan::enforce(Device& device) const {
 }
 
 Workload training_workload(const Options& options, int64_t prompt_length) {
-  return {prompt_length, options.max_completion_length, options.num_generations,
-          options.prompts_per_step, options.prompts_per_step * options.rollout_slices};
+  return {prompt_length,
+          options.max_completion_length,
+          options.num_generations,
+          options.prompts_per_step,
+          options.prompts_per_step * options.rollout_slices,
+          options.dtype == "bfloat16"};
 }
 
 Workload checked_workload(std::span<const Group> groups, const ModelSpec& spec,
@@ -97,7 +105,7 @@ Workload checked_workload(std::span<const Group> groups, const ModelSpec& spec,
 }
 
 Planner::Planner(const Model& model, const Device& device, const Options& options,
-                 const Path& folder)
+                 const Path& folder, int64_t processes)
     : model_(model),
       device_(device),
       costs_(model),
@@ -106,7 +114,7 @@ Planner::Planner(const Model& model, const Device& device, const Options& option
                                     : stored_in_bfloat16(model, folder)),
       threads_(options.threads.value_or(usable_cpus())),
       process_bytes_(std::max(kLeastAllowance, resident_memory() + kProcessGrowth)),
-      limit_(options.max_memory.value_or(resident_memory() + free_memory() / 16 * 15)),
+      limit_(options.max_memory.value_or(resident_memory() + free_memory() / processes / 16 * 15)),
       stated_limit_(options.max_memory.has_value()) {
   // An adapter's tensor is read and written whole, and reordered in a second buffer.
   for (const StoredTensor& tensor : adapter_tensors(model)) {
@@ -122,19 +130,21 @@ int64_t Planner::trained_bytes() const {
   return bytes;
 }
 
-// Of the trained parameters, or of the others. What no update will change keeps the precision that
-// it is stored in.
+// What no update will change keeps the precision that it is stored in.
+int64_t Planner::weight_bytes(ParameterId id, bool training) const {
+  const Parameter& p = model_.parameters()[id];
+  const Precision mode =
+      stored_narrow_[id] && !(training && p.trained) ? Precision::kBfloat16 : precision_;
+  return round_up(p.is_matrix() ? device_.packed_bytes(p.rows, p.cols, packed_precision(p, mode))
+                                : p.size() * kFloat,
+                  Arena::kAlignment);
+}
+
+// Of the trained parameters, or of the others.
 int64_t Planner::snapshot_bytes(bool trained, bool training) const {
   int64_t bytes = 0;
-  for (size_t id = 0; id < model_.parameters().size(); ++id) {
-    const Parameter& p = model_.parameters()[id];
-    if (p.trained != trained) continue;
-    const Precision mode =
-        stored_narrow_[id] && !(training && trained) ? Precision::kBfloat16 : precision_;
-    bytes +=
-        round_up(p.is_matrix() ? device_.packed_bytes(p.rows, p.cols, packed_precision(p, mode))
-                               : p.size() * kFloat,
-                 Arena::kAlignment);
+  for (ParameterId id = 0; id < std::ssize(model_.parameters()); ++id) {
+    if (model_.parameters()[id].trained == trained) bytes += weight_bytes(id, training);
   }
   return bytes;
 }
@@ -170,6 +180,7 @@ WorkLimits Planner::fit_sweep(const Options& options, const Workload& work, int6
                               bool learning) const {
   const auto cost = [&](const WorkLimits& limits) {
     if (!learning) return costs_.scoring(work, limits);
+    if (work.sampled_groups == 0) return costs_.learning(work, limits);
     // The sampler shares these limits, and must fit at least one sequence under them.
     return std::max(costs_.learning(work, limits),
                     costs_.sampling(work, limits) + costs_.kv_cache(work.pages(1)));
@@ -247,6 +258,78 @@ MemoryPlan Planner::training(const Options& options, const Workload& work) const
   fit_sampler(options, work, room_in(plan), plan.limits);
   add_work(plan, std::max(costs_.learning(work, plan.limits), widest_parameter()),
            costs_.sampling(work, plan.limits), costs_.kv_cache(plan.limits.kv_pages));
+  return plan;
+}
+
+// The weights that a learner gathers for its widest stage, and one batch of arriving tensors.
+int64_t Planner::stage_transfers(const Options& options, const RankLayout& layout,
+                                 int64_t rank) const {
+  const Parameters& parameters = model_.parameters();
+  std::vector<int64_t> gathered(model_.layers() + 1);  // the last is for all outside the layers
+  int64_t widest_outside = 0;
+  for (ParameterId id = 0; id < std::ssize(parameters); ++id) {
+    const Parameter& p = parameters[id];
+    if (!p.trained || !layout.learns_with(rank, id) ||
+        (layout.keeps(rank, id) && options.beta == 0))
+      continue;
+    if (id == model_.embedding() || id == model_.head()) {
+      widest_outside = weight_bytes(id, true);
+    } else {
+      gathered[p.layer >= 0 ? p.layer : model_.layers()] += weight_bytes(id, true);
+    }
+  }
+  gathered.back() += widest_outside;
+  return *std::max_element(gathered.begin(), gathered.end()) +
+         std::max(kTransferBytes, widest_parameter());
+}
+
+MemoryPlan Planner::training(const Options& options, const Workload& whole,
+                             const RankLayout& layout, int64_t rank) const {
+  if (layout.size() == 1) return training(options, whole);
+  MemoryPlan plan = start(whole);
+  int64_t owned = 0;
+  int64_t lookups = 0;
+  int64_t kept = 0;
+  int64_t published = 0;
+  for (ParameterId id = 0; id < std::ssize(model_.parameters()); ++id) {
+    const Parameter& p = model_.parameters()[id];
+    const int64_t bytes =
+        p.trained && layout.owner(id) == rank ? round_up(p.size() * kFloat, Arena::kAlignment) : 0;
+    owned += bytes;
+    if (id == model_.tied_embedding()) lookups = bytes;
+    if (layout.keeps(rank, id)) kept += weight_bytes(id, true);
+    if (layout.keeps(rank, id) && p.trained) published += weight_bytes(id, true);
+  }
+  add_tensors(plan, "weights", options.beta != 0 ? 2 * owned : owned);
+  add_tensors(plan, "snapshots", kept);
+  add_tensors(plan, "gradients", owned + lookups);
+  add_tensors(plan, "moments", 2 * owned);
+
+  Workload work = whole;
+  work.groups = 1;
+  work.sampled_groups =
+      layout.samples(rank) ? ceil_div(whole.sampled_groups, layout.samplers().size()) : 0;
+  work.sharded = true;
+  work.learner_team = layout.learner_parallel();
+  work.sampler_team = layout.sampler_parallel();
+  int64_t learning = 0;
+  if (layout.learns(rank)) {
+    const int64_t transfers = stage_transfers(options, layout, rank);
+    plan.limits = fit_sweep(options, work, room_in(plan) - transfers, true);
+    learning = costs_.learning(work, plan.limits) + transfers;
+  } else {
+    const int64_t rows =
+        round_up(options.micro_batch_tokens.value_or(kUsefulSequences), kQueryTile);
+    plan.limits = {.chunk_rows = rows, .head_rows = rows};
+  }
+  if (!layout.samples(rank)) {
+    add_work(plan, learning, 0, 0);
+    return plan;
+  }
+  fit_sampler(options, work, room_in(plan), plan.limits);
+  add_work(plan, learning, costs_.sampling(work, plan.limits),
+           costs_.kv_cache(plan.limits.kv_pages),
+           published + std::max(kTransferBytes, widest_parameter()));
   return plan;
 }
 

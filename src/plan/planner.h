@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "plan/costs.h"
+#include "plan/rank_layout.h"
 
 namespace zerodrift {
 
@@ -17,6 +18,7 @@ struct MemoryPlan {
   int64_t tensor_peak = 0;  // the part of it that the device allocates
   int64_t limit = 0;        // max_memory, or what the machine has free
   bool stated_limit = false;
+  int64_t activations = 0;  // the sweep's part
 
   bool fits() const { return peak <= limit; }
   // Throws InputError if it does not fit.
@@ -37,18 +39,22 @@ Workload checked_workload(std::span<const Group> groups, const ModelSpec& spec,
 class Planner {
  public:
   // Made before the weights load: it notes what the process holds without them, and how `folder`
-  // stores them.
-  Planner(const Model& model, const Device& device, const Options& options,
-          const Path& folder = {});
+  // stores them. The machine's free memory is divided among `processes`.
+  Planner(const Model& model, const Device& device, const Options& options, const Path& folder = {},
+          int64_t processes = 1);
 
   MemoryPlan training(const Options& options, const Workload& work) const;
+  MemoryPlan training(const Options& options, const Workload& work, const RankLayout& layout,
+                      int64_t rank) const;
   // For loading the model without training it.
   MemoryPlan loading() const;
   // For one call, beside the `held` bytes that the device has allocated.
   MemoryPlan inference(Task task, const Options& options, const Workload& work, int64_t held) const;
 
  private:
+  int64_t weight_bytes(ParameterId id, bool training) const;
   int64_t snapshot_bytes(bool trained, bool training) const;
+  int64_t stage_transfers(const Options& options, const RankLayout& layout, int64_t rank) const;
   int64_t trained_bytes() const;
   int64_t widest_parameter() const;
   MemoryPlan start(const Workload& work) const;

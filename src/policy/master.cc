@@ -36,6 +36,18 @@ Digest fold_digests(const Model& model, const std::vector<Digest>& digests, bool
 
 }  // namespace
 
+std::vector<Digest> tensor_digests(Device& device, std::span<const Tensor> tensors) {
+  const std::vector<Digest> all = device.leaf_digests(tensors);
+  std::span<const Digest> leaves = all;
+  std::vector<Digest> digests;
+  for (const Tensor& tensor : tensors) {
+    const int64_t count = ceil_div(tensor.size(), kLeafSize);
+    digests.push_back(Digest::of(std::as_bytes(leaves.first(count))));
+    leaves = leaves.subspan(count);
+  }
+  return digests;
+}
+
 std::vector<ParameterId> trained_in_name_order(const Parameters& parameters) {
   std::vector<ParameterId> ids = in_name_order(parameters);
   std::erase_if(ids, [&](ParameterId id) { return !parameters[id].trained; });
@@ -92,13 +104,8 @@ bool Master::fits_bfloat16(ParameterId id) const {
 }
 
 void Master::rehash(std::span<const ParameterId> ids, std::span<const Tensor> values) {
-  const std::vector<Digest> leaves = device_.leaf_digests(values);
-  int64_t first = 0;
-  for (size_t i = 0; i < ids.size(); ++i) {
-    const int64_t count = ceil_div(values[i].size(), kLeafSize);
-    digests_[ids[i]] = Digest::of(std::as_bytes(std::span(leaves).subspan(first, count)));
-    first += count;
-  }
+  const std::vector<Digest> digests = tensor_digests(device_, values);
+  for (size_t i = 0; i < ids.size(); ++i) digests_[ids[i]] = digests[i];
 }
 
 Digest Master::digest() const { return fold_digests(model_, digests_, true); }
@@ -109,6 +116,8 @@ Storage::Source Master::source() const {
   return [this](ParameterId id, int64_t first, std::span<float> out) {
     if (tensors_[id]) {
       device_.download(tensors_[id].elements({first, first + std::ssize(out)}), out);
+    } else if (elsewhere_ && model_.parameters()[id].trained) {
+      elsewhere_(id, first, out);
     } else {
       storage_.read(files_, id, first, out);
     }

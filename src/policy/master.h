@@ -34,6 +34,10 @@ class Master {
   // The digest that the model has without its adapters.
   Digest base_digest() const;
   Digest digest_of(ParameterId id) const { return digests_[id]; }
+  void set_digest(ParameterId id, Digest digest) { digests_[id] = digest; }
+
+  // From now on, a trained parameter that is not held here is written from `source`.
+  void read_elsewhere(Storage::Source source) { elsewhere_ = std::move(source); }
 
   // The whole model, with any adapters merged into it.
   void write(const Path& folder, bool bfloat16) const;
@@ -50,7 +54,11 @@ class Master {
   std::vector<StoredTensor> adapter_tensors_;
   std::vector<Tensor> tensors_;
   std::vector<Digest> digests_;
+  Storage::Source elsewhere_;
 };
+
+// Each is the digest of its leaves' digests.
+std::vector<Digest> tensor_digests(Device& device, std::span<const Tensor> tensors);
 
 // The trained parameters, in name order: the order of every fold over a whole model.
 std::vector<ParameterId> trained_in_name_order(const Parameters& parameters);

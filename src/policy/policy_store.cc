@@ -22,7 +22,7 @@ Precision packed_precision(const Parameter& parameter, Precision mode) {
 }
 
 PolicyStore::PolicyStore(std::shared_ptr<Device> device, const Model& model, const Path& folder,
-                         Precision precision, bool training)
+                         Precision precision, bool training, const Placement& placement)
     : device_(std::move(device)),
       model_(model),
       precision_(precision),
@@ -30,19 +30,29 @@ PolicyStore::PolicyStore(std::shared_ptr<Device> device, const Model& model, con
       master_(*device_, model_, folder) {
   const Parameters& parameters = model_.parameters();
   Snapshot& first = live_->snapshot;
+  const bool whole = !placement.owns;
+  const auto owns = [&](ParameterId id) { return whole || placement.owns(id); };
+  const auto keeps = [&](ParameterId id) { return whole || placement.keeps(id); };
   for (ParameterId id = 0; id < std::ssize(parameters); ++id) {
-    if (training && parameters[id].trained) master_.hold(id, master_.value(id));
+    const Parameter& parameter = parameters[id];
+    if (training && parameter.trained && owns(id)) master_.hold(id, master_.value(id));
     // BF16 files lose nothing by staying narrow, whatever the mode.
-    first.weights.push_back(empty_weight(id, master_.fits_bfloat16(id)));
+    first.weights.push_back(keeps(id)
+                                ? empty_weight(id, master_.fits_bfloat16(id))
+                                : Weight{{nullptr, parameter.rows, parameter.cols}, Tensor()});
   }
   for (ParameterId id = 0; id < std::ssize(parameters); ++id) {
-    const Tensor value = master_.value(id);
-    fill({&id, 1}, {&value, 1}, first.weights);
+    if (owns(id) || keeps(id)) {
+      const Tensor value = master_.value(id);
+      if (keeps(id)) pack({&id, 1}, {&value, 1}, first.weights);
+      master_.rehash({&id, 1}, {&value, 1});
+    }
+    if (!owns(id)) master_.hold(id, {});
   }
   first.digest = master_.digest();
   first.precision = precision;
   if (const Path& adapter = model_.adapters().spec().folder; !adapter.empty()) {
-    check_adapter_base(adapter, model_, master_.base_digest());
+    if (whole) check_adapter_base(adapter, model_, master_.base_digest());
     prefer_tokenizer(adapter);
   }
 }
@@ -54,8 +64,8 @@ Weight PolicyStore::empty_weight(ParameterId id, bool narrow) const {
   return {device_->empty_packed(parameter.rows, parameter.cols, packed_precision(parameter, mode))};
 }
 
-void PolicyStore::fill(std::span<const ParameterId> ids, std::span<const Tensor> values,
-                       const Weights& weights) {
+void PolicyStore::pack(std::span<const ParameterId> ids, std::span<const Tensor> values,
+                       const Weights& weights) const {
   std::vector<Packing> packings;
   for (size_t i = 0; i < ids.size(); ++i) {
     const Weight& weight = weights[ids[i]];
@@ -66,7 +76,17 @@ void PolicyStore::fill(std::span<const ParameterId> ids, std::span<const Tensor>
     }
   }
   device_->pack(packings);
-  master_.rehash(ids, values);
+}
+
+void PolicyStore::pack_anew(std::span<const ParameterId> ids, std::span<const Tensor> values,
+                            Weights& weights) const {
+  for (const ParameterId id : ids) weights[id] = empty_weight(id, false);
+  pack(ids, values, weights);
+}
+
+void PolicyStore::edit_master(const std::function<void(Master&)>& body) {
+  const std::lock_guard lock(update_mutex_);
+  body(master_);
 }
 
 std::shared_ptr<const Snapshot> PolicyStore::snapshot() const {
@@ -107,9 +127,24 @@ Digest PolicyStore::apply_weight_update(
   return digest();
 }
 
-void PolicyStore::publish(int64_t version, const PreparedUpdate& update) {
+std::unique_lock<std::mutex> PolicyStore::await_free_slot() const {
   std::unique_lock lock(state_mutex_);
   released_.wait(lock, [&] { return live_->holders == 0 || !old_version_held_; });
+  return lock;
+}
+
+void PolicyStore::make_live(std::shared_ptr<Slot> next) {
+  old_version_held_ = old_version_held_ || live_->holders > 0;
+  live_ = std::move(next);
+}
+
+void PolicyStore::install(Snapshot snapshot) {
+  const auto lock = await_free_slot();
+  make_live(std::make_shared<Slot>(Slot{std::move(snapshot)}));
+}
+
+void PolicyStore::publish(int64_t version, const PreparedUpdate& update) {
+  const auto lock = await_free_slot();
 
   // Unchanged weights are shared with the live version. Changed ones are written over in place if
   // nobody else can see them.
@@ -127,11 +162,11 @@ void PolicyStore::publish(int64_t version, const PreparedUpdate& update) {
   // Nothing from here on can fail.
   update.commit(master_);
   for (size_t i = 0; i < values.size(); ++i) values[i] = master_.held(update.changed[i]);
-  fill(update.changed, values, next->snapshot.weights);
+  pack(update.changed, values, next->snapshot.weights);
+  master_.rehash(update.changed, values);
   next->snapshot.version = version;
   next->snapshot.digest = master_.digest();
-  live_ = std::move(next);
-  old_version_held_ = old_version_held_ || held;
+  make_live(std::move(next));
 }
 
 void PolicyStore::restore(const Path& folder, int64_t version, const std::string& digest) {

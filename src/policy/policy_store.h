@@ -23,12 +23,18 @@ class VersionTaken : public InputError {
   using InputError::InputError;
 };
 
+// One rank's share of a model. Empty functions mean all of it.
+struct Placement {
+  std::function<bool(ParameterId)> owns;   // the master weights
+  std::function<bool(ParameterId)> keeps;  // in its snapshots
+};
+
 // The master weights and the versions published from them. Thread-safe.
 class PolicyStore {
  public:
   // Loads version 0. With `training`, the trained parameters' master weights stay in memory.
   PolicyStore(std::shared_ptr<Device> device, const Model& model, const Path& folder,
-              Precision precision, bool training);
+              Precision precision, bool training, const Placement& placement = {});
 
   Device& device() const { return *device_; }
   const Model& model() const { return model_; }
@@ -61,6 +67,13 @@ class PolicyStore {
   // Goes back or forward to a stored version. Throws InputError if it does not have `digest`.
   void restore(const Path& folder, int64_t version, const std::string& digest);
 
+  // For a rank, where updating and publishing are steps apart, ordered by rank 0.
+  void edit_master(const std::function<void(Master&)>& body);
+  // Gives these entries of `weights` new memory with these values.
+  void pack_anew(std::span<const ParameterId> ids, std::span<const Tensor> values,
+                 Weights& weights) const;
+  void install(Snapshot snapshot);
+
   // Where saved models find their tokenizer, before the model's own folder.
   void prefer_tokenizer(const Path& folder) { sources_.insert(sources_.begin(), folder); }
   // Adapters are saved alone, unless they are to be merged into their base.
@@ -73,8 +86,10 @@ class PolicyStore {
   };
 
   Weight empty_weight(ParameterId id, bool narrow) const;
-  void fill(std::span<const ParameterId> ids, std::span<const Tensor> values,
-            const Weights& weights);
+  void pack(std::span<const ParameterId> ids, std::span<const Tensor> values,
+            const Weights& weights) const;
+  std::unique_lock<std::mutex> await_free_slot() const;
+  void make_live(std::shared_ptr<Slot> next);
   void publish(int64_t version, const PreparedUpdate& update);
   void restore_adapter(const Path& folder, int64_t version, const std::string& digest);
 

@@ -29,17 +29,41 @@ struct WorkLimits {
   int64_t kv_pages = 0;
 };
 
+// The other ranks, as the sampler and the learner meet them.
+class Peers {
+ public:
+  virtual ~Peers() = default;
+
+  // Among the learners, who take one group each at a time.
+  virtual int64_t position() const = 0;
+  virtual int64_t size() const = 0;
+  // Makes a stage's weights readable, in place of the last one's. All learners call it together.
+  virtual void need(int64_t stage) = 0;
+
+  // Null unless the experts are split. The ranks that share them must run every layer equally
+  // often, with no rows if they have none; most() is the largest of their numbers.
+  virtual ExpertExchange* experts() = 0;
+  virtual int64_t most(int64_t own) = 0;
+};
+
 struct Runtime {
   Device& device;
   const Model& model;
   const Snapshot& snapshot;
   WorkLimits limits;
   const StopFlag* stop = nullptr;
+  Peers* peers = nullptr;
 
   // A pass with no tape over `rows` rows.
   Pass pass(int64_t rows, std::vector<RowRun> runs = {}) const {
-    return {device, snapshot.weights, snapshot.precision, one_segment(rows, std::move(runs))};
+    Pass made{device, snapshot.weights, snapshot.precision, one_segment(rows, std::move(runs))};
+    if (peers != nullptr) made.experts = peers->experts();
+    return made;
   }
+  void need(int64_t stage) const {
+    if (peers != nullptr) peers->need(stage);
+  }
+  int64_t most(int64_t own) const { return peers != nullptr ? peers->most(own) : own; }
   void check_stop() const {
     if (stop != nullptr) stop->throw_if_requested();
   }

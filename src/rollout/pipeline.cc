@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "rollout/advantages.h"
-#include "sample/sampler.h"
 
 namespace zerodrift {
 namespace {
@@ -35,12 +34,10 @@ RolloutSchedule::RolloutSchedule(const Options& options)
   max_lag = options.rollout_max_policy_lag.value_or(max_lag);
 }
 
-RolloutPipeline::RolloutPipeline(const PolicyStore& policy, const Options& options,
-                                 const WorkLimits& limits, RolloutSource source,
-                                 int64_t total_steps, const StopFlag& stop)
-    : policy_(policy),
+RolloutPipeline::RolloutPipeline(const PolicyStore& policy, Crew& crew, const Options& options,
+                                 RolloutSource source, int64_t total_steps, const StopFlag& stop)
+    : crew_(crew),
       options_(options),
-      limits_(limits),
       source_(std::move(source)),
       schedule_(options),
       total_steps_(total_steps),
@@ -48,22 +45,24 @@ RolloutPipeline::RolloutPipeline(const PolicyStore& policy, const Options& optio
       cache_(policy, schedule_.max_lag) {}
 
 void RolloutPipeline::generate(int64_t index) {
-  const auto batch = std::make_shared<Batch>(Batch{.index = index});
-  {
-    const auto snapshot = policy_.snapshot();
-    const Runtime runtime{policy_.device(), policy_.model(), *snapshot, limits_, &stop_};
-    batch->rollout = sample(runtime, options_, source_.prompts(index), {index});
-    // If the learner may have moved on before it sees this batch, gate a group now, under the
-    // batch's own version. Otherwise the update itself gates every token.
-    const std::span<const Group> groups = batch->rollout.groups;
-    if (schedule_.max_lag > 0 && !groups.empty()) {
-      const auto group = groups.subspan(index % std::ssize(groups), 1);
-      batch->drift = check_logprobs(
-          group, score(runtime, token_filter(options_, policy_.model().spec()), group),
-          snapshot->version);
-    }
-  }
-  if (cache_.accept(batch->rollout)) in_flight_[index] = {batch, {}};
+  finish_sampling();
+  std::vector<Group> prompts = source_.prompts(index);
+  // If the learner may have moved on before it sees this batch, a group is gated under the batch's
+  // own version. Otherwise the update itself gates every token.
+  std::optional<int64_t> gated;
+  if (schedule_.max_lag > 0 && !prompts.empty()) gated = index % std::ssize(prompts);
+  sampling_index_ = index;
+  sampling_ = crew_.sample(std::move(prompts), index, gated);
+  if (sampling_.wait_for(std::chrono::seconds(0)) == std::future_status::ready) finish_sampling();
+}
+
+void RolloutPipeline::finish_sampling() {
+  if (!sampling_.valid()) return;
+  auto [rollout, drift] = sampling_.get();
+  if (!cache_.accept(rollout)) return;
+  in_flight_[sampling_index_] = {
+      std::make_shared<Batch>(Batch{sampling_index_, std::move(rollout), drift}), {}};
+  start_scoring();
 }
 
 void RolloutPipeline::start_scoring() {
@@ -88,12 +87,14 @@ void RolloutPipeline::await(InFlight& flight) {
 std::shared_ptr<Batch> RolloutPipeline::batch_for(int64_t step) {
   const int64_t index = schedule_.batch_of(step);
   for (int attempt = 0; attempt < kMostAttempts; ++attempt) {
+    finish_sampling();
+    start_scoring();
     std::shared_ptr<Batch> cached = cache_.reuse(index);
     for (int64_t i = cached ? index + 1 : index; i <= index + schedule_.ahead; ++i) {
       if (!in_flight_.contains(i)) generate(i);
-      start_scoring();
     }
     if (cached) return cached;
+    if (sampling_index_ == index) finish_sampling();
     const auto flight = in_flight_.find(index);
     if (flight == in_flight_.end()) continue;
     await(flight->second);
@@ -115,6 +116,7 @@ void RolloutPipeline::forget_rewards() {
 }
 
 Json RolloutPipeline::state(int64_t step) {
+  finish_sampling();
   Json batches = Json::array();
   if (const auto held = cache_.peek(); held && held->index >= schedule_.batch_of(step)) {
     batches.push_back(*held);

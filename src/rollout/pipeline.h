@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "rollout/cache.h"
+#include "rollout/crew.h"
 #include "rollout/reward_worker.h"
 
 namespace zerodrift {
@@ -32,14 +33,14 @@ struct RolloutSource {
   std::function<Scores(const Rollout&, int64_t step)> reward;
 };
 
-// Samples, gates and scores batches on a fixed schedule: batch n is sampled just before the first
-// update on batch n - ahead, by the version that is live then. Sampling has all the engine's
-// threads to itself; rewards run beside both sampling and learning.
+// Samples, gates and scores batches on a fixed schedule: batch n is sampled by the version that is
+// live at the first update on batch n - ahead. Separate sampler ranks work during that update; a
+// process that does both gives all its threads to each in turn. Rewards run beside both.
 class RolloutPipeline {
  public:
   // Batches that no step before `total_steps` uses are sampled, in case the run is extended, but
   // not scored.
-  RolloutPipeline(const PolicyStore& policy, const Options& options, const WorkLimits& limits,
+  RolloutPipeline(const PolicyStore& policy, Crew& crew, const Options& options,
                   RolloutSource source, int64_t total_steps, const StopFlag& stop);
 
   const RolloutSchedule& schedule() const { return schedule_; }
@@ -48,6 +49,8 @@ class RolloutPipeline {
   // The scored, fresh batch for this step. Stale ones are sampled again, a few times at most.
   std::shared_ptr<Batch> batch_for(int64_t step);
 
+  // Takes in a batch that other ranks are sampling, before their version changes.
+  void finish_sampling();
   void await_rewards();
   // The batches that this step or a later one will use. Unfinished scores are left out.
   Json state(int64_t step);
@@ -65,14 +68,15 @@ class RolloutPipeline {
   void start_scoring();
   void await(InFlight& flight);
 
-  const PolicyStore& policy_;
+  Crew& crew_;
   const Options& options_;
-  WorkLimits limits_;
   RolloutSource source_;
   RolloutSchedule schedule_;
   int64_t total_steps_;
   const StopFlag& stop_;
   RolloutCache cache_;
+  int64_t sampling_index_ = 0;
+  std::future<Sampled> sampling_;
   std::map<int64_t, InFlight> in_flight_;
   RewardWorker worker_;  // last, so that its call ends before anything that it uses does
 };

@@ -48,6 +48,8 @@ class Sampler {
       draw(scheduler);
       extend(scheduler.running());
     }
+    // Other ranks may still have tokens for this one's experts.
+    while (runtime_.most(0) > 0) run_layers({});
   }
 
  private:
@@ -57,16 +59,22 @@ class Sampler {
     std::vector<std::pair<int64_t, Tensor*>> wanted;
   };
 
-  void forward(Step& step) const {
-    if (step.rows.size() == 0) return;
-    const Pass pass = runtime_.pass(step.rows.size());
-    Var h = model_.enter(pass, {embed(pass, model_.embedding(), step.rows.tokens)});
+  Tensor run_layers(const TokenRows& rows) const {
+    const Pass pass = runtime_.pass(rows.size());
+    Var h = model_.enter(pass, {embed(pass, model_.embedding(), rows.tokens)});
     for (int64_t l = 0; l < model_.layers(); ++l) {
       runtime_.check_stop();
-      h = model_.layer(pass, l, h, {step.rows, rope_table_, keys_[l]});
+      h = model_.layer(pass, l, h, {rows, rope_table_, keys_[l]});
     }
+    return h.value;
+  }
+
+  void forward(Step& step) const {
+    if (step.rows.size() == 0) return;
+    runtime_.most(1);
+    const Tensor h = run_layers(step.rows);
     for (const auto& [row, destination] : step.wanted) {
-      device_.copy(h.value.slice({row, row + 1}), *destination);
+      device_.copy(h.slice({row, row + 1}), *destination);
     }
     step = {};
   }
@@ -114,8 +122,9 @@ class Sampler {
       std::vector<double> uniforms;
       for (auto it = sequence; std::ssize(uniforms) < count; ++it) {
         device_.copy(it->last_row, h.slice(Range{0, 1}.shifted(std::ssize(uniforms))));
-        uniforms.push_back(random_.uniform({stream_.batch, stream_.first_prompt + it->prompt->group,
-                                            it->sample, std::ssize(completion(*it).tokens)}));
+        uniforms.push_back(random_.uniform(
+            {stream_.batch, stream_.first_prompt + it->prompt->group * stream_.stride, it->sample,
+             std::ssize(completion(*it).tokens)}));
       }
       std::vector<TokenScore> scores(count);
       device_.sample(model_.logits(runtime_.pass(count), {h}).value, filter_, uniforms, scores);
@@ -173,7 +182,7 @@ class Sampler {
 Rollout sample(const Runtime& runtime, const Options& options, std::vector<Group> groups,
                Stream stream) {
   for (Group& group : groups) group.completions.assign(options.num_generations, {});
-  if (!groups.empty()) Sampler(runtime, options, groups, stream).run();
+  Sampler(runtime, options, groups, stream).run();
   return {runtime.snapshot.version, runtime.snapshot.digest.hex(), std::move(groups)};
 }
 

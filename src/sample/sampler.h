@@ -6,10 +6,11 @@
 
 namespace zerodrift {
 
-// Group i's tokens are drawn from the random stream (seed, batch, first_prompt + i).
+// Group i's tokens are drawn from the random stream (seed, batch, first_prompt + i * stride).
 struct Stream {
   int64_t batch = 0;
   int64_t first_prompt = 0;
+  int64_t stride = 1;
 };
 
 // Gives each group, which comes with its row and prompt, `num_generations` completions.

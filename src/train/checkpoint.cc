@@ -46,9 +46,8 @@ Checkpoint Checkpoint::open(const Path& folder) {
   return {folder, state, record};
 }
 
-void Checkpoint::load(PolicyStore& policy, Stepper& stepper) const {
-  stepper.read_state(folder, state.at("counters"));
-  policy.restore(folder, state.at("policy_version"), digest());
+void Checkpoint::load(Stepper& stepper) const {
+  stepper.read_state(folder, state.at("counters"), state.at("policy_version"), digest());
 }
 
 }  // namespace zerodrift

@@ -15,7 +15,7 @@ struct Checkpoint {
                     Stepper& stepper, const Json& log_sizes);
 
   // Publishes the stored version, verified by its digest, and sets the stepper to go on from it.
-  void load(PolicyStore& policy, Stepper& stepper) const;
+  void load(Stepper& stepper) const;
 
   int64_t step() const { return state.at("counters").at("step"); }
   std::string digest() const { return state.at("weights_digest"); }

@@ -21,8 +21,10 @@ std::string metrics_line(const StepResult& result) {
   const Batch& batch = *result.graded.batch;
   Json values = batch.scores.value().metrics;
   values.update(Json(result.lesson.metrics.values()));
-  for (const char* count : {"num_tokens", "policy_lag", "rollouts_dropped"}) {
-    values[count] = values[count].get<int64_t>();
+  for (const auto& [name, value] : result.lesson.metrics.values()) {
+    const bool count = name == "num_tokens" || name == "policy_lag" || name == "rollouts_dropped" ||
+                       name == "publication/slices_verified" || name.starts_with("bytes_sent/");
+    if (count) values[name] = static_cast<int64_t>(value);
   }
   return ordered_line({{"step", result.step},
                        {"policy_version", result.policy_version},

@@ -114,7 +114,7 @@ void Run::resume(const Path& path) {
     record_.options = options_;
   }
   make_stepper();
-  checkpoint.load(setup_.policy, *stepper_);
+  checkpoint.load(*stepper_);
   if (own) saved_ = {checkpoint.step(), setup_.policy.version()};
 
   if (const int64_t later = folder_.set_aside_after(checkpoint.step()); later > 0) {

@@ -35,10 +35,9 @@ void check_training_options(const Options& options, const ModelSpec& spec) {
 Stepper::Stepper(const RunSetup& setup, RolloutSource source, RunLength length)
     : setup_(setup),
       length_(std::move(length)),
-      gradients_(setup.policy.device(), setup.policy.model().parameters(),
-                 setup.policy.model().tied_embedding()),
-      optimizer_(setup.policy.device(), setup.policy.model().parameters(), setup.options),
-      pipeline_(setup.policy, setup.options, setup.limits, std::move(source), length_.total(),
+      own_crew_(setup.crew != nullptr ? nullptr : std::make_unique<LocalCrew>(setup)),
+      crew_(setup.crew != nullptr ? *setup.crew : *own_crew_),
+      pipeline_(setup.policy, crew_, setup.options, std::move(source), length_.total(),
                 setup.stop) {}
 
 std::vector<Example> Stepper::examples(const GradedBatch& graded, Range groups) const {
@@ -48,12 +47,8 @@ std::vector<Example> Stepper::examples(const GradedBatch& graded, Range groups) 
     all.push_back({&own[g], graded.advantages[groups.begin + g]});
   if (setup_.options.beta == 0) return all;
 
-  const Model& model = setup_.policy.model();
-  const Runtime runtime{setup_.policy.device(), model, *setup_.reference, setup_.limits,
-                        &setup_.stop};
-  Filter unfiltered = token_filter(setup_.options, model.spec());
-  unfiltered = {unfiltered.vocabulary, unfiltered.temperature};
-  const std::vector<GroupScores> scores = score(runtime, unfiltered, own);
+  const Filter filter = token_filter(setup_.options, setup_.policy.model().spec());
+  const auto scores = crew_.score_reference({filter.vocabulary, filter.temperature}, own);
   for (size_t g = 0; g < all.size(); ++g) {
     for (const auto& completion : scores[g]) {
       std::vector<float>& logprobs = all[g].reference.emplace_back();
@@ -64,7 +59,6 @@ std::vector<Example> Stepper::examples(const GradedBatch& graded, Range groups) 
 }
 
 std::optional<StepResult> Stepper::try_step() {
-  PolicyStore& policy = setup_.policy;
   const Options& options = setup_.options;
   const GradedBatch graded(pipeline_.batch_for(steps_), options);
   Batch& batch = *graded.batch;
@@ -72,12 +66,8 @@ std::optional<StepResult> Stepper::try_step() {
   const auto sampled = std::span(batch.rollout.groups).subspan(groups.begin, groups.size());
 
   // Learn, and gate.
-  if (!std::exchange(gradients_clear_, false)) gradients_.clear();
-  auto snapshot = policy.snapshot();
-  const int64_t version = snapshot->version;
-  Lesson lesson = learn({policy.device(), policy.model(), *snapshot, setup_.limits, &setup_.stop},
-                        options, examples(graded, groups), gradients_);
-  snapshot = nullptr;
+  Lesson lesson = crew_.learn(examples(graded, groups));
+  const int64_t version = lesson.version;
   if (batch.rollout.policy_version == version) {
     try {
       batch.drift = check_logprobs(sampled, lesson.scores, version);
@@ -91,21 +81,18 @@ std::optional<StepResult> Stepper::try_step() {
 
   // Commit, unless someone else has changed the weights meanwhile.
   const double learning_rate = length_.learning_rate(options, steps_);
+  const auto check_fresh = [&] {
+    if (!pipeline_.cache().reuse(batch.index)) throw WentStale();
+  };
+  pipeline_.finish_sampling();
   Digest digest;
   try {
-    digest = policy.apply_weight_update(version + 1, [&](const Master& master) {
-      if (!pipeline_.cache().reuse(batch.index)) throw WentStale();
-      AdamW::Proposal proposal = optimizer_.propose(master, gradients_, learning_rate, steps_ + 1);
-      lesson.metrics.set("grad_norm", proposal.gradient_norm);
-      lesson.metrics.set("update_l2", proposal.update_norm);
-      return std::move(proposal.update);
-    });
+    digest = crew_.commit({version + 1, steps_ + 1, learning_rate, check_fresh}, lesson.metrics);
   } catch (const VersionTaken&) {
     return std::nullopt;
   } catch (const WentStale&) {
     return std::nullopt;
   }
-  gradients_clear_ = true;
   ++steps_;
 
   const bool first_use = !std::exchange(batch.recorded, true);
@@ -129,13 +116,14 @@ StepResult Stepper::step() {
 }
 
 Json Stepper::write_state(const Path& folder) {
-  optimizer_.write(folder);
+  crew_.write_moments(folder);
   write_file(folder / kRolloutsFile, json_line(pipeline_.state(steps_)));
   return {{"step", steps_}, {"tokens_seen", tokens_seen_}};
 }
 
-void Stepper::read_state(const Path& folder, const Json& counters) {
-  optimizer_.read(folder);
+void Stepper::read_state(const Path& folder, const Json& counters, int64_t version,
+                         const std::string& digest) {
+  crew_.restore(folder, version, digest);
   pipeline_.restore(read_json(folder / kRolloutsFile));
   steps_ = counters.at("step");
   tokens_seen_ = counters.at("tokens_seen");

@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "learn/adamw.h"
 #include "rollout/advantages.h"
 #include "rollout/pipeline.h"
+#include "train/local_crew.h"
 #include "train/schedule.h"
 
 namespace zerodrift {
@@ -31,15 +31,6 @@ struct StepResult {
   Lesson lesson;   // its metrics are all of the step's numbers
 };
 
-// What stays the same from a run's start to its end.
-struct RunSetup {
-  PolicyStore& policy;
-  const Options& options;
-  WorkLimits limits;
-  const Snapshot* reference = nullptr;  // needed if beta is not 0
-  const StopFlag& stop;
-};
-
 // Makes a run's updates, and holds all that they depend on besides the weights.
 class Stepper {
  public:
@@ -55,7 +46,9 @@ class Stepper {
   void forget_rewards() { pipeline_.forget_rewards(); }
   // Writes the moments and the rollouts in flight, and returns the counters.
   Json write_state(const Path& folder);
-  void read_state(const Path& folder, const Json& counters);
+  // Goes back to that state, and to the weights beside it, which must have `digest`.
+  void read_state(const Path& folder, const Json& counters, int64_t version,
+                  const std::string& digest);
 
  private:
   std::optional<StepResult> try_step();
@@ -63,9 +56,8 @@ class Stepper {
 
   RunSetup setup_;
   RunLength length_;
-  Gradients gradients_;
-  bool gradients_clear_ = true;
-  AdamW optimizer_;
+  std::unique_ptr<Crew> own_crew_;
+  Crew& crew_;
   RolloutPipeline pipeline_;
   int64_t steps_ = 0;
   int64_t tokens_seen_ = 0;

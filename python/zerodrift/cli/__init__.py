@@ -6,11 +6,15 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator, Sequence
 
+from zerodrift import _engine
 from zerodrift.cli.arguments import parse
 from zerodrift.errors import InputError, RunError
-from zerodrift.terminal import notice
+from zerodrift.terminal import notice, say
+
+_FIRST_RANK_HEAD_START_SECONDS = 3
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,18 +27,26 @@ def main(argv: Sequence[str] | None = None) -> int:
             request.run()
         sys.stdout.flush()
     except InputError as error:
-        notice(f"error: {error}")
+        _report(f"error: {error}")
         return 2
     except BrokenPipeError:
         # The reader has left, as `head` does. Python flushes again at exit, and would complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (RunError, OSError, MemoryError) as error:
-        notice(f"failed: {str(error) or 'out of memory'}")
+        _report(f"failed: {str(error) or 'out of memory'}")
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return 0
+
+
+def _report(text: str) -> None:
+    """One message a job: if the first rank fails too, the launcher ends the others as they wait."""
+    notice(text)
+    if rank := _engine.launched_rank():
+        time.sleep(_FIRST_RANK_HEAD_START_SECONDS)
+        say(f"zerodrift: rank {rank}: {text}")
 
 
 @contextlib.contextmanager

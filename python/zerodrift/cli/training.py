@@ -12,6 +12,7 @@ from zerodrift.options import Settings
 from zerodrift.task import encode_prompts, read_dataset, usable_rows
 from zerodrift.terminal import json_line
 from zerodrift.trainer import GRPOTrainer
+from zerodrift.training.ranks import is_first_rank
 
 
 def train(request: Request) -> None:
@@ -29,17 +30,16 @@ def train(request: Request) -> None:
     metrics = trainer.train().metrics
     if eval_dataset is not None and args.eval_strategy == "no" and not metrics["stopped"]:
         metrics |= trainer.evaluate()
-    print(json_line(metrics))
+    if is_first_rank():
+        print(json_line(metrics))
 
 
 def plan(request: Request) -> None:
-    if request.arguments.get("ranks", 1) != 1:
-        raise InputError("ranks must be 1: this engine runs as one process")
     settings = settings_of(request)
     model = Model.find(request.require("model"), settings, weights=False)
-    result = _engine.plan(
-        str(model.folder), model.options, _longest_prompt(request, model, settings)
-    )
+    length = _longest_prompt(request, model, settings)
+    ranks = request.arguments.get("ranks", 1)
+    result = _engine.plan(str(model.folder), model.options, length, ranks)
     print(json_line(result) if request.arguments.get("json") else _describe(result))
 
 

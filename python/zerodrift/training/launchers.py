@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 from zerodrift.errors import InputError
-from zerodrift.options import all_options
 
 # A variable that each sets, and that a scheduler or transformers does not. accelerate comes first
 # because it may start torchrun.
@@ -27,6 +26,6 @@ def _command() -> str:
     start = ["-m", script.parent.name] if script.name == "__main__.py" else [str(script)]
     words = ["python", *start, *sys.argv[1:]]
     ranks = os.environ.get("WORLD_SIZE", "1")
-    if ranks != "1" and "sampler_ranks" in all_options():  # The engine has ranks.
+    if ranks != "1":
         words = ["mpirun", "-n", ranks, *words]
     return shlex.join(words)

@@ -1,0 +1,90 @@
+#include "comm/communicator.h"
+
+#include <dlfcn.h>
+
+#include <array>
+#include <cstdlib>
+#include <filesystem>
+#include <utility>
+
+#include "base/check.h"
+
+namespace zerodrift {
+namespace {
+
+constexpr const char* kPlugin = "libzerodrift_mpi.so";
+
+struct Launcher {
+  const char* size;
+  const char* rank;
+};
+
+// Open MPI, MPICH's family, and srun.
+constexpr std::array kLaunchers = {Launcher{"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"},
+                                   Launcher{"PMI_SIZE", "PMI_RANK"},
+                                   Launcher{"SLURM_STEP_NUM_TASKS", "SLURM_PROCID"}};
+
+thread_local std::shared_ptr<Communicator> stand_in;
+
+int variable(const char* name) {
+  const char* text = std::getenv(name);
+  return text != nullptr ? static_cast<int>(std::strtol(text, nullptr, 10)) : 0;
+}
+
+// The first launcher that has left its mark decides: mpirun may itself be started by srun.
+const Launcher* launcher() {
+  for (const Launcher& one : kLaunchers) {
+    if (variable(one.size) > 0) return variable(one.size) > 1 ? &one : nullptr;
+  }
+  return nullptr;
+}
+
+// The plugin lies beside this code or in ../lib, or else on the loader's path.
+void* open_plugin() {
+  Dl_info self{};
+  dladdr(reinterpret_cast<void*>(&open_plugin), &self);
+  const auto folder =
+      std::filesystem::path(self.dli_fname != nullptr ? self.dli_fname : "").parent_path();
+  for (const auto& path : {folder / kPlugin, folder / "../lib" / kPlugin}) {
+    if (std::filesystem::exists(path)) return dlopen(path.c_str(), RTLD_NOW | RTLD_GLOBAL);
+  }
+  return dlopen(kPlugin, RTLD_NOW | RTLD_GLOBAL);
+}
+
+std::shared_ptr<Communicator> join_job(int expected_size) {
+  void* plugin = open_plugin();
+  void* join = plugin != nullptr ? dlsym(plugin, "zerodrift_join_mpi") : nullptr;
+  if (join == nullptr) {
+    fail(
+        "this process is one of {} ranks, but zerodrift's MPI support cannot be loaded ({}); "
+        "install Open MPI with its development files, and then install zerodrift again",
+        expected_size, dlerror());
+  }
+  // The plugin owns it until the process ends.
+  Communicator* communicator = reinterpret_cast<Communicator* (*)()>(join)();
+  if (communicator->size() != expected_size) {
+    fail(
+        "the launcher started {} ranks, but MPI sees {}; use the mpirun of the MPI that zerodrift "
+        "was built with, or srun --mpi=pmix",
+        expected_size, communicator->size());
+  }
+  return {communicator, [](Communicator*) {}};
+}
+
+}  // namespace
+
+std::shared_ptr<Communicator> world() {
+  if (stand_in || launcher() == nullptr) return stand_in;
+  static const std::shared_ptr<Communicator> kJob = join_job(variable(launcher()->size));
+  return kJob;
+}
+
+int launched_rank() { return launcher() != nullptr ? variable(launcher()->rank) : 0; }
+
+ScopedWorld::ScopedWorld(std::shared_ptr<Communicator> communicator) {
+  stand_in = std::move(communicator);
+}
+
+ScopedWorld::~ScopedWorld() { stand_in = nullptr; }
+
+}  // namespace zerodrift

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <string>
+
+namespace zerodrift {
+
+struct Message {
+  int peer = 0;
+  std::span<std::byte> bytes;
+};
+
+// Moves bytes between the ranks of a job. It never adds: every sum is ours, in our order.
+class Communicator {
+ public:
+  virtual ~Communicator() = default;
+
+  virtual int rank() const = 0;
+  virtual int size() const = 0;
+  // The ranks on this machine.
+  virtual int local_size() const = 0;
+
+  // Returns when all are done. Between two ranks, messages arrive in the order sent, and both know
+  // their sizes. None is addressed to the rank itself.
+  virtual void exchange(std::span<const Message> sends, std::span<const Message> receives) = 0;
+
+  // Ends the whole job, for a failure that leaves other ranks waiting.
+  [[noreturn]] virtual void abort(const std::string& reason) = 0;
+};
+
+// The job that this process was launched into by mpirun or srun, or null if it runs alone. MPI is
+// loaded only then, so nothing else needs it.
+std::shared_ptr<Communicator> world();
+
+// This process's rank by the launcher's environment, without starting MPI; 0 if it runs alone.
+int launched_rank();
+
+// Makes world() return another communicator on this thread, so that threads can stand in for ranks.
+class ScopedWorld {
+ public:
+  explicit ScopedWorld(std::shared_ptr<Communicator> communicator);
+  ~ScopedWorld();
+  ScopedWorld(const ScopedWorld&) = delete;
+  ScopedWorld& operator=(const ScopedWorld&) = delete;
+};
+
+}  // namespace zerodrift

@@ -1,0 +1,25 @@
+# The only code that links MPI. The engine loads it when a launcher has started several ranks.
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI QUIET COMPONENTS CXX)
+if(NOT MPI_CXX_FOUND OR CMAKE_CROSSCOMPILING OR ZERODRIFT_SANITIZE)
+  message(STATUS "Building without MPI: runs are limited to one process")
+  return()
+endif()
+
+add_library(zerodrift_mpi MODULE mpi_communicator.cc)
+target_include_directories(zerodrift_mpi PRIVATE "${PROJECT_SOURCE_DIR}/src")
+target_link_libraries(zerodrift_mpi PRIVATE MPI::MPI_CXX)
+set_target_properties(zerodrift_mpi PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+
+if(SKBUILD)
+  install(TARGETS zerodrift_mpi LIBRARY DESTINATION zerodrift COMPONENT python)
+else()
+  install(TARGETS zerodrift_mpi LIBRARY DESTINATION lib)
+  if(ZERODRIFT_PYTHON)
+    set_target_properties(zerodrift_mpi PROPERTIES LIBRARY_OUTPUT_DIRECTORY
+                                                   "${PROJECT_SOURCE_DIR}/python/zerodrift")
+  endif()
+endif()
+if(TARGET _engine)
+  add_dependencies(_engine zerodrift_mpi)
+endif()

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "model/model.h"
+#include "zerodrift/options.h"
+
+namespace zerodrift {
+
+// Who does what among a job's ranks. The learners come first. Without separate samplers, every
+// learner samples too. Every rank works the same layout out for itself.
+class RankLayout {
+ public:
+  // Throws InputError if the options do not fit this many ranks.
+  RankLayout(const Model& model, const Options& options, int64_t ranks);
+
+  int64_t size() const { return samplers_.end; }
+  Range learners() const { return learners_; }
+  Range samplers() const { return samplers_; }
+  bool learns(int64_t rank) const { return rank < learners_.end; }
+  bool samples(int64_t rank) const { return rank >= samplers_.begin; }
+  int64_t learner_parallel() const { return learner_parallel_; }
+  int64_t sampler_parallel() const { return sampler_parallel_; }
+
+  // The ranks that hold one whole set of experts between them, `rank` among them.
+  Range learner_team(int64_t rank) const { return team(learners_, learner_parallel_, rank); }
+  Range sampler_team(int64_t rank) const { return team(samplers_, sampler_parallel_, rank); }
+  // The experts of the rank at `position` in a team of `size`.
+  static Range experts_of(int64_t position, int64_t size, int64_t experts) {
+    return {position * experts / size, (position + 1) * experts / size};
+  }
+
+  // The learner that keeps the parameter's master weights, gradient and moments.
+  int owner(ParameterId id) const { return owners_[id]; }
+  // Whether the rank reads the parameter when it learns, and when it samples.
+  bool learns_with(int64_t rank, ParameterId id) const;
+  bool samples_with(int64_t rank, ParameterId id) const;
+  // Whether the rank has it in memory all the time. The rest is gathered while in use.
+  bool keeps(int64_t rank, ParameterId id) const;
+
+ private:
+  static Range team(Range all, int64_t size, int64_t rank);
+  bool holds_expert(Range team, int64_t rank, ParameterId id) const;
+  void choose_owners();
+
+  const Parameters& parameters_;
+  int64_t experts_;
+  Range learners_;
+  Range samplers_;
+  int64_t learner_parallel_;
+  int64_t sampler_parallel_;
+  std::vector<int> owners_;
+};
+
+// Tensors travel in batches of about this size, or one at a time if they are larger.
+inline constexpr int64_t kTransferBytes = int64_t{32} << 20;
+
+}  // namespace zerodrift

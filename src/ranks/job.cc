@@ -1,0 +1,60 @@
+#include "ranks/job.h"
+
+#include <utility>
+
+#include "io/options_json.h"
+
+namespace zerodrift {
+
+Job::Job(std::shared_ptr<Communicator> world, const RankLayout& ranks, PolicyStore& policy,
+         const Options& given, const WorkLimits& limits, Rank::SamplerPlan plan_sampler)
+    : communicator(std::move(world)),
+      layout(ranks),
+      options(given),
+      rank(*communicator, layout, policy, options, limits, std::move(plan_sampler)),
+      command(*communicator, rank),
+      director(command, layout, policy, options) {
+  command.together("Trainer", [&] {
+    director.take_stock();
+    return Bytes();
+  });
+}
+
+void check_ranks_agree(const Team& all, const Options& options, const std::string& data_digest) {
+  Json shared = result_options(options);
+  const Json every = options_to_json(options);
+  for (const char* name : {"sampler_ranks", "expert_parallel", "sampler_expert_parallel"}) {
+    shared[name] = every[name];
+  }
+  const std::vector<Bytes> answers = all.all_gather(encode(json_line(shared), data_digest));
+  const auto [first_text, first_data] = decode<std::string, std::string>(answers[0]);
+  const Json first = Json::parse(first_text);
+  for (size_t rank = 1; rank < answers.size(); ++rank) {
+    const auto [text, data] = decode<std::string, std::string>(answers[rank]);
+    const Json other = Json::parse(text);
+    for (const auto& [name, value] : first.items()) {
+      if (other.value(name, Json()) == value) continue;
+      fail("the ranks' options differ: {} is {} on rank 0 and {} on rank {}", name,
+           json_line(value), json_line(other.value(name, Json())), rank);
+    }
+    if (data != first_data) {
+      fail(
+          "the dataset, its tokenisation or the reward functions differ between rank 0 and rank {}",
+          rank);
+    }
+  }
+}
+
+WorkLimits common_limits(const Team& all, const RankLayout& layout, const WorkLimits& own,
+                         int64_t own_bytes) {
+  const std::vector<Bytes> answers = all.all_gather(encode(own, own_bytes));
+  if (!layout.learns(all.position())) return own;
+  auto best = decode<WorkLimits, int64_t>(answers[0]);
+  for (int64_t rank = 1; rank < layout.learners().end; ++rank) {
+    const auto other = decode<WorkLimits, int64_t>(answers[rank]);
+    if (std::get<1>(other) < std::get<1>(best)) best = other;
+  }
+  return std::get<0>(best);
+}
+
+}  // namespace zerodrift
