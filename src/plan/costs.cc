@@ -7,8 +7,6 @@
 namespace zerodrift {
 namespace {
 
-constexpr int64_t kFloat = sizeof(float);
-
 // Runs stages on one tile of rows. Everything that they allocate is in proportion to the rows.
 class Probe {
  public:

@@ -7,6 +7,8 @@
 
 namespace zerodrift {
 
+inline constexpr int64_t kFloat = sizeof(float);
+
 // The largest work that a plan must allow for.
 struct Workload {
   int64_t prompt_length = 1;

@@ -11,7 +11,6 @@ namespace zerodrift {
 namespace {
 
 constexpr int64_t kMiB = int64_t{1} << 20;
-constexpr int64_t kFloat = sizeof(float);
 
 // For Python, the tokenizer and the data: this much, or what the process holds and some growth.
 constexpr int64_t kLeastAllowance = 256 * kMiB;
