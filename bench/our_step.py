@@ -1,7 +1,7 @@
 """Times zerodrift's GRPOTrainer on the benchmark's workload, with every guarantee on.
 
 Prints one JSON line: `step_seconds` (one value per step, the first of which includes warm-up),
-`peak_bytes` and `weights_digest`. Under mpirun, the first rank prints it.
+`publication_share`, `peak_bytes` and `weights_digest`. Under mpirun, the first rank prints it.
 """
 
 import argparse
@@ -43,6 +43,7 @@ def main() -> None:
     if steps:
         result = {
             "step_seconds": [step["step_time"] for step in steps],
+            "publication_share": steps[-1].get("publication/time", 0) / steps[-1]["step_time"],
             "peak_bytes": workload.peak_bytes(),
             "weights_digest": steps[-1]["weights_digest"],
         }
