@@ -13,7 +13,7 @@
 #include "timing.h"
 
 #if defined(__x86_64__)
-#define WIDEST_VECTORS __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
+#define WIDEST_VECTORS __attribute__((target_clones("avx512f", "fma", "default")))
 #else
 #define WIDEST_VECTORS
 #endif
@@ -38,9 +38,12 @@ WIDEST_VECTORS __attribute__((optimize("fp-contract=fast"))) void fma_loop(int64
   for (const Floats& sum : sums) sink = sum[0] * 0;
 }
 
+// Several streams keep more reads in flight than one does.
 WIDEST_VECTORS void read_memory(const Words* words, int64_t count) {
   Words all{};
-  for (int64_t i = 0; i < count; ++i) all |= words[i];
+  for (int64_t i = 0; i < count / 4; ++i) {
+    for (int64_t stream = 0; stream < 4; ++stream) all |= words[stream * (count / 4) + i];
+  }
   sink = static_cast<float>(all[0] | all[7]);
 }
 
@@ -60,18 +63,25 @@ class Loaded {
   // A group of the benchmark's workload: sampled, and then learned from.
   void sample_and_learn() {
     const Rollout rollout = generate(128, 8, 64);
-    if (!gradients_) gradients_.emplace(*engine_.device, engine_.model.parameters(), engine_.model.tied_embedding());
+    if (!gradients_)
+      gradients_.emplace(*engine_.device, engine_.model.parameters(),
+                         engine_.model.tied_embedding());
     const Example example{&rollout.groups.front(), std::vector<double>(8, 1.0)};
     const auto snapshot = engine_.store->snapshot();
-    const WorkLimits limits{.chunk_rows = 1024, .head_rows = 512, .taped_layers = engine_.model.layers()};
-    learn({*engine_.device, engine_.model, *snapshot, limits}, Options(), {&example, 1}, *gradients_);
+    const WorkLimits limits{
+        .chunk_rows = 1024, .head_rows = 512, .taped_layers = engine_.model.layers()};
+    learn({*engine_.device, engine_.model, *snapshot, limits}, Options(), {&example, 1},
+          *gradients_);
   }
 
   Rollout generate(int64_t prompt_length, int64_t generations, int64_t length) {
-    const Options options{.num_generations = generations, .max_completion_length = length, .ignore_eos = true};
+    const Options options{
+        .num_generations = generations, .max_completion_length = length, .ignore_eos = true};
     const std::vector<Group> groups = {{0, Tokens(prompt_length, 5), {}}};
     const auto snapshot = engine_.store->snapshot();
-    return sample({*engine_.device, engine_.model, *snapshot, engine_.plan_sampling(options, groups)}, options, groups, {});
+    return sample(
+        {*engine_.device, engine_.model, *snapshot, engine_.plan_sampling(options, groups)},
+        options, groups, {});
   }
 
   // What decoding one token must read.
@@ -81,7 +91,8 @@ class Loaded {
     for (ParameterId id = 0; id < std::ssize(engine_.model.parameters()); ++id) {
       const Parameter& parameter = engine_.model.parameters()[id];
       const bool skipped = parameter.expert >= spec.moe.router.active && parameter.expert >= 0;
-      if (!skipped && (id != engine_.model.embedding() || spec.tied)) bytes += 4.0 * static_cast<double>(parameter.size());
+      if (!skipped && (id != engine_.model.embedding() || spec.tied))
+        bytes += 4.0 * static_cast<double>(parameter.size());
     }
     return bytes;
   }
@@ -99,24 +110,31 @@ void run(const Path& folder, int threads) {
   Loaded one(folder, 1);
   Loaded many(folder, threads);
   constexpr int64_t kRounds = 400'000'000;
-  const auto scaling = median_seconds({[&] { fma_loop(kRounds); },
-                                       [&] { on_threads(threads, [&](int) { fma_loop(kRounds / threads); }); },
-                                       [&] { one.sample_and_learn(); }, [&] { many.sample_and_learn(); }},
-                                      3);
+  const auto scaling =
+      median_seconds({[&] { fma_loop(kRounds); },
+                      [&] { on_threads(threads, [&](int) { fma_loop(kRounds / threads); }); },
+                      [&] { one.sample_and_learn(); }, [&] { many.sample_and_learn(); }},
+                     3);
   const double machine = scaling[0] / scaling[1];
   const double ours = scaling[2] / scaling[3];
-  fmt::print("{} threads over 1: FMA loop {:.2f}x, sampling and learning a group {:.2f}x ({:.0f}%)\n",
-             threads, machine, ours, 100 * ours / machine);
+  fmt::print(
+      "{} threads over 1: FMA loop {:.2f}x, sampling and learning a group {:.2f}x ({:.0f}%)\n",
+      threads, machine, ours, 100 * ours / machine);
 
   constexpr int64_t kTokens = 32;
   const Tensor memory = many.device().zeros(1024, int64_t{1} << 18);
   const int64_t share = memory.size() / 16 / threads;
-  const auto read = [&](int thread) { read_memory(reinterpret_cast<const Words*>(memory.data()) + thread * share, share); };
-  const auto decoding = median_seconds({[&] { on_threads(threads, read); }, [&] { many.generate(1, 1, kTokens); }}, 7);
+  const auto read = [&](int thread) {
+    read_memory(reinterpret_cast<const Words*>(memory.data()) + thread * share, share);
+  };
+  const auto decoding = median_seconds(
+      {[&] { on_threads(threads, read); }, [&] { many.generate(1, 1, kTokens); }}, 7);
   const double bandwidth = 4e-9 * static_cast<double>(memory.size()) / decoding[0];
   const double streamed = 1e-9 * many.weight_bytes() * kTokens / decoding[1];
-  fmt::print("memory read {:.1f} GB/s; one sequence decodes {:.0f} tokens/s, {:.1f} GB/s of weights ({:.0f}%)\n",
-             bandwidth, kTokens / decoding[1], streamed, 100 * streamed / bandwidth);
+  fmt::print(
+      "memory read {:.1f} GB/s; one sequence decodes {:.0f} tokens/s, {:.1f} GB/s of weights "
+      "({:.0f}%)\n",
+      bandwidth, kTokens / decoding[1], streamed, 100 * streamed / bandwidth);
 }
 
 }  // namespace

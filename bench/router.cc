@@ -60,7 +60,8 @@ double percent_differing(const Shape& shape, Indices chosen, Indices expected) {
   int64_t differing = 0;
   for (int64_t t = 0; t < shape.tokens; ++t) {
     const Indices own = chosen.subspan(t * shape.active, shape.active);
-    differing += std::is_permutation(own.begin(), own.end(), expected.begin() + t * shape.active) ? 0 : 1;
+    differing +=
+        std::is_permutation(own.begin(), own.end(), expected.begin() + t * shape.active) ? 0 : 1;
   }
   return 100.0 * static_cast<double>(differing) / static_cast<double>(shape.tokens);
 }
@@ -68,7 +69,8 @@ double percent_differing(const Shape& shape, Indices chosen, Indices expected) {
 void run(Device& device, const Shape& shape, bool near_tie) {
   std::vector<float> logits(shape.tokens * shape.experts);
   Random(0, Purpose::kInitialisation).normal(shape.tokens + shape.experts, 0, 1, logits);
-  for (float& x : logits) x = math::round_bfloat16(math::round_bfloat16(x) * (near_tie ? 0.001F : 1));
+  for (float& x : logits)
+    x = math::round_bfloat16(math::round_bfloat16(x) * (near_tie ? 0.001F : 1));
 
   std::vector<int32_t> ours(shape.tokens * shape.active);
   std::vector<int32_t> faulty(ours.size());
@@ -81,9 +83,10 @@ void run(Device& device, const Shape& shape, bool near_tie) {
                                        [&] { faulty_route(shape, logits, faulty, weights); }},
                                       21);
   const std::vector<int32_t> expected = expected_experts(shape, logits);
-  fmt::print("| {}, {}, {} | {} | {:.3f} | {:.3f} | {:.2f}% | {:.2f}% |\n", shape.tokens, shape.experts,
-             shape.active, near_tie ? "near-tie" : "normal", 1e3 * seconds[0], 1e3 * seconds[1],
-             percent_differing(shape, ours, expected), percent_differing(shape, faulty, expected));
+  fmt::print("| {}, {}, {} | {} | {:.3f} | {:.3f} | {:.2f}% | {:.2f}% |\n", shape.tokens,
+             shape.experts, shape.active, near_tie ? "near-tie" : "normal", 1e3 * seconds[0],
+             1e3 * seconds[1], percent_differing(shape, ours, expected),
+             percent_differing(shape, faulty, expected));
 }
 
 }  // namespace
@@ -92,7 +95,8 @@ void run(Device& device, const Shape& shape, bool near_tie) {
 int main() {
   using zerodrift::bench::Shape;
   const auto device = zerodrift::make_device("cpu", 1);
-  fmt::print("| Tokens, experts, K | Logits | Ours, ms | Faulty, ms | Ours differs | Faulty differs |\n");
+  fmt::print(
+      "| Tokens, experts, K | Logits | Ours, ms | Faulty, ms | Ours differs | Faulty differs |\n");
   fmt::print("|---|---|---|---|---|---|\n");
   for (const Shape& shape : {Shape{2048, 8, 2}, {8192, 8, 2}, {8192, 64, 8}, {32768, 64, 8}}) {
     for (const bool near_tie : {false, true}) zerodrift::bench::run(*device, shape, near_tie);

@@ -16,6 +16,13 @@ using GradientSlot = std::shared_ptr<Tensor>;
 struct Var {
   Tensor value;
   GradientSlot gradient;  // null unless a tape is recording
+  // Set by a cheap op whose inputs the tape holds anyway: a backward step that needs the value
+  // keeps this instead.
+  std::function<Tensor()> remake;
+
+  std::function<Tensor()> recipe() const {
+    return remake ? remake : [held = value] { return held; };
+  }
 };
 
 // The backward steps of the ops run so far.
@@ -59,6 +66,14 @@ struct Pass {
 
   Var track(Tensor value) const {
     return {std::move(value), tape != nullptr ? std::make_shared<Tensor>() : nullptr};
+  }
+
+  // The output of make(), which can be made again on the way back.
+  template <class Make>
+  Var track_remade(const Make& make) const {
+    Var made = track(make());
+    if (tape != nullptr) made.remake = make;
+    return made;
   }
 
   // Records step(pass, dy), with dy the gradient of `output`.

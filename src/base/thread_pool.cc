@@ -24,7 +24,7 @@ void await_change(const std::atomic<int32_t>& value, int32_t old) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) {
+ThreadPool::ThreadPool(int threads) : shares_(threads) {
   for (int thread = 1; thread < threads; ++thread) {
     workers_.emplace_back([this, thread] { work(thread); });
   }
@@ -45,7 +45,9 @@ void ThreadPool::run(const Job& job) {
   }
   job_ = job;
   unfinished_ = static_cast<int32_t>(job.tasks);
-  unclaimed_ = job.tasks;
+  for (int share = 0; share < threads(); ++share) {
+    shares_[share].unclaimed = share_end(share) - share_end(share - 1);
+  }
   ++epoch_;
   epoch_.notify_all();
   take_tasks(0);
@@ -54,15 +56,19 @@ void ThreadPool::run(const Job& job) {
 }
 
 void ThreadPool::take_tasks(int thread) {
-  for (int64_t left = unclaimed_; left > 0; left = unclaimed_) {
-    if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
-    try {
-      job_.call(job_.body, job_.tasks - left, thread);
-    } catch (...) {
-      const std::lock_guard lock(error_mutex_);
-      error_ = std::current_exception();
+  for (int i = 0; i < threads(); ++i) {
+    const int share = (thread + i) % threads();
+    std::atomic<int64_t>& unclaimed = shares_[share].unclaimed;
+    for (int64_t left = unclaimed; left > 0; left = unclaimed) {
+      if (!unclaimed.compare_exchange_weak(left, left - 1)) continue;
+      try {
+        job_.call(job_.body, share_end(share) - left, thread);
+      } catch (...) {
+        const std::lock_guard lock(error_mutex_);
+        error_ = std::current_exception();
+      }
+      if (--unfinished_ == 0) unfinished_.notify_all();
     }
-    if (--unfinished_ == 0) unfinished_.notify_all();
   }
 }
 

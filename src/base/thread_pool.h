@@ -18,7 +18,7 @@ class ThreadPool {
   ThreadPool(const ThreadPool&) = delete;
   ThreadPool& operator=(const ThreadPool&) = delete;
 
-  int threads() const { return static_cast<int>(workers_.size()) + 1; }
+  int threads() const { return static_cast<int>(shares_.size()); }
 
   // Calls body(task, thread) for each task in [0, tasks), and rethrows an exception from any of
   // them. Calls from different threads take turns.
@@ -36,13 +36,22 @@ class ThreadPool {
     void (*call)(const void*, int64_t, int) = nullptr;
   };
 
+  // A thread begins with its own stretch of the tasks, whose data its cache is likely to hold from
+  // the last job, and then helps the others.
+  struct alignas(64) Share {
+    std::atomic<int64_t> unclaimed = 0;
+  };
+
+  int64_t share_end(int share) const {
+    return (job_.tasks * (share + 1) + threads() - 1) / threads();
+  }
   void run(const Job& job);
   void take_tasks(int thread);
   void work(int thread);
 
   std::mutex turn_;
   Job job_;  // stable while any task is unfinished, so a thread reads it only after a claim
-  alignas(64) std::atomic<int64_t> unclaimed_ = 0;
+  std::vector<Share> shares_;  // by thread
   alignas(64) std::atomic<int32_t> unfinished_ = 0;
   alignas(64) std::atomic<int32_t> epoch_ = 0;  // rises with each job; idle workers wait on it
   std::atomic<bool> closing_ = false;

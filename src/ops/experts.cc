@@ -75,8 +75,14 @@ Routes route(const Pass& pass, const Var& logits, ParameterId bias, const Router
 
 Var dispatch(const Pass& pass, const Var& x, const Routes& routes) {
   const auto& assignment = routes.assignment;
-  Var sorted = pass.track(pass.device.empty(std::ssize(assignment->token), x.value.cols()));
-  pass.device.combine({x.value, assignment->token}, sorted.value, Precision::kFloat32);
+  const auto gather = [&device = pass.device, assignment](const Tensor& rows) {
+    Tensor out = device.empty(std::ssize(assignment->token), rows.cols());
+    device.combine({rows, assignment->token}, out, Precision::kFloat32);
+    return out;
+  };
+  Var sorted = pass.track(gather(x.value));
+  if (pass.tape != nullptr)
+    sorted.remake = [gather, source = x.recipe()] { return gather(source()); };
   pass.on_backward(sorted, [assignment, slot = x.gradient](const Pass& p, const Tensor& dy) {
     Tensor dx = p.device.empty(dy.rows() / assignment->active, dy.cols());
     p.device.combine({dy, assignment->sorted_row, assignment->active}, dx, Precision::kFloat32);

@@ -50,8 +50,10 @@ std::vector<Var> linear(const Pass& pass, const Var& x, std::span<const Linear> 
   const bool trained = std::any_of(linears.begin(), linears.end(), [&](const Linear& one) {
     return pass.gradients->trains(one.weight);
   });
-  pass.tape->record([pass, slots, rows, cols = x.value.cols(), input = trained ? x.value : Tensor(),
-                     dx_slot = x.gradient, linears = std::vector(linears.begin(), linears.end())] {
+  pass.tape->record([pass, slots, rows, cols = x.value.cols(),
+                     recipe = trained ? x.recipe() : nullptr, dx_slot = x.gradient,
+                     linears = std::vector(linears.begin(), linears.end())] {
+    const Tensor input = recipe ? recipe() : Tensor();
     Tensor dx = pass.device.empty(rows, cols);
     std::vector<GradientTerm> terms;
     for (size_t i = 0; i < linears.size(); ++i) {

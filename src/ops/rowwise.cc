@@ -30,8 +30,11 @@ Var rms_norm(const Pass& pass, const Var& x, const RmsNorm& norm) {
   const Norm args{x.value.reshaped(norm.width),
                   norm.gain == kNoParameter ? Tensor() : pass.weights[norm.gain].vector,
                   norm.epsilon};
-  Var y = pass.track(pass.device.empty_like(x.value));
-  pass.device.rms_norm(args, y.value.reshaped(norm.width), pass.precision);
+  Var y = pass.track_remade([pass, args, cols = x.value.cols()] {
+    const Tensor out = pass.device.empty_like(args.x);
+    pass.device.rms_norm(args, out, pass.precision);
+    return out.reshaped(cols);
+  });
   pass.on_backward(y, [args, norm, slot = x.gradient](const Pass& p, const Tensor& dy) {
     const bool trained = norm.gain != kNoParameter && p.gradients->trains(norm.gain);
     Tensor dx = p.device.empty_like(dy);
@@ -51,8 +54,11 @@ Var rms_norm(const Pass& pass, const Var& x, const RmsNorm& norm) {
 
 Var gate(const Pass& pass, Activation activation, const Var& g, const Var& x, float scale) {
   const Gate args{activation, scale, g.value, x.value};
-  Var y = pass.track(pass.device.empty_like(x.value ? x.value : g.value));
-  pass.device.gate(args, y.value, pass.precision);
+  Var y = pass.track_remade([pass, args] {
+    Tensor out = pass.device.empty_like(args.x ? args.x : args.g);
+    pass.device.gate(args, out, pass.precision);
+    return out;
+  });
   pass.on_backward(
       y, [args, g_slot = g.gradient, x_slot = x.gradient](const Pass& p, const Tensor& dy) {
         Tensor dg = p.device.empty_like(args.g);

@@ -142,7 +142,16 @@ void attend_rows(const Stack& stack, Range rows, Precision precision, Scratch& s
   const View<float> y{q.row(rows.size()), padded};
 
   stack.gather(attention.q, rows, q);
+  // With few rows, as in decoding, the time goes on waiting for pages.
+  const auto fetch = [&](int64_t page) {
+    if (rows.size() > kTileRows || page >= pages.end) return;
+    const Range keys = on_page(visible, page);
+    prefetch_rows(stack.keys(page), stack.width, keys.end);
+    prefetch_rows(stack.values(page), keys.end, stack.width);
+  };
+  fetch(pages.begin);
   for (int64_t page = pages.begin; page < pages.end; ++page) {
+    fetch(page + 1);
     dot_with_page(q, rows.size(), stack.width, stack.keys(page), on_page(visible, page),
                   scores.at(0, page * kPageSize - base));
   }

@@ -35,6 +35,11 @@ BlockPlan::BlockPlan(std::span<const ProductSize> products, const BlockRule& rul
     }
   }
 
+  // The same rows of every product go to the same thread, like those of the row-wise kernels.
+  std::stable_sort(strips.begin(), strips.end(), [&](const Strip& a, const Strip& b) {
+    return a.rows.begin * products[b.product].rows < b.rows.begin * products[a.product].rows;
+  });
+
   const int64_t per_thread =
       std::clamp<int64_t>(total / kTaskWork / rule.threads, 1, kMostTasksPerThread);
   const int64_t tasks =

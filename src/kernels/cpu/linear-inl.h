@@ -61,14 +61,14 @@ void forward_block(const Product& p, const OutputBlock& block, const Upcoming& n
                           .out = y,
                           .precision = last ? precision : Precision::kFloat32};
     multiply_panels(product, block.rows.size(), block.cols,
-                    [&](Tile<B>& tile, int64_t r, int64_t c) {
+                    [&](Tile<B>& tile, int64_t strip, int64_t c) {
                       tile.b = Panels<const B>{weight}.at(c, inputs.begin);
                       // The strips of one panel share the fetching of its successor.
                       const int64_t successor = next.outputs.begin + c - block.cols.begin;
                       if (strips > 1 && successor < next.outputs.end) {
                         const auto bytes = panel_bytes(*next.matrix, successor, next.inputs);
                         const int64_t share = std::ssize(bytes) / strips;
-                        tile.ahead = bytes.data() + r / kTileRows * share;
+                        tile.ahead = bytes.data() + strip * share;
                         tile.ahead_step = std::min<int64_t>(64, ceil_div(share, tile.depth));
                       }
                     });

@@ -3,11 +3,15 @@
 
 constexpr int64_t kOuterRows = 384;  // of a block, whose partial then stays in the L2 cache
 constexpr int64_t kStripRows = 48;   // whole tiles, and whole cache lines of dy
+constexpr int64_t kRowsAhead = 16;
 
 // to[k] = from[rows.end - 1 - k][cols], padded with zeros to whole vectors.
 HWY_INLINE void copy_reversed(const Tensor& from, Range rows, Range cols, View<float> to) {
   for (int64_t k = 0; k < rows.size(); ++k) {
     const float* row = from.row(rows.end - 1 - k) + cols.begin;
+    // No hardware prefetcher follows short rows backwards.
+    if (k + kRowsAhead < rows.size())
+      prefetch_rows({row - kRowsAhead * from.cols(), 0}, 1, cols.size());
     for_vectors({0, cols.size()},
                 [&](int64_t c, int64_t n) { store(load(row + c, n), to.row(k) + c); });
   }

@@ -140,6 +140,13 @@ struct View {
 
 HWY_INLINE View<float> view(const Tensor& tensor) { return {tensor.data(), tensor.cols()}; }
 
+// Asks for all the cache lines at once, so that their latencies overlap.
+HWY_INLINE void prefetch_rows(View<const float> view, int64_t rows, int64_t cols) {
+  for (int64_t r = 0; r < rows; ++r) {
+    for (int64_t c = 0; c < cols; c += 16) __builtin_prefetch(view.row(r) + c, 0, 2);
+  }
+}
+
 // Each round takes even and odd lanes apart; log2(kLanes) rounds transpose the square.
 HWY_INLINE void transpose_square(Vec (&square)[kLanes]) {
 #pragma GCC unroll 4

@@ -142,16 +142,23 @@ void multiply(const Tile<float>& product, int64_t rows, int64_t cols) {
 }
 
 // Rows [0, rows) by columns `cols` of `product`, whose b is cut into panels of kTileCols columns:
-// panel(c) gives the one that begins at column c. A strip of a serves every panel while it is in
-// the L1 cache.
+// panel(tile, strip, c) points the tile at the one that begins at column c. A strip of a serves
+// every panel while it is in the L1 cache. Strips are of even height, as a short one is slow.
 template <class B, class Panel>
 HWY_INLINE void multiply_panels(const Tile<B>& product, int64_t rows, Range cols,
                                 const Panel& panel) {
-  for (int64_t r = 0; r < rows; r += kTileRows) {
+  const int64_t strips = ceil_div(rows, kTileRows);
+  for (int64_t strip = 0, r = 0; strip < strips; ++strip) {
+    const int64_t height = rows / strips + (strip < rows % strips ? 1 : 0);
+    if (product.a_step == 1 && strip + 1 < strips) {
+      prefetch_rows({product.a + (r + height) * product.a_row, product.a_row}, kTileRows,
+                    product.depth);
+    }
     for (int64_t c = cols.begin; c < cols.end; c += kTileCols) {
       Tile<B> tile = product.at(r, c);
-      panel(tile, r, c);
-      run_tile(tile, std::min(kTileRows, rows - r), std::min(kTileCols, cols.end - c));
+      panel(tile, strip, c);
+      run_tile(tile, height, std::min(kTileCols, cols.end - c));
     }
+    r += height;
   }
 }
