@@ -19,21 +19,21 @@ const std::vector<Tokens> kPrompts = {{3, 4, 5}, {6}};
 void scale_some(WeightEditor& editor, size_t tensors) {
   const std::vector<std::string> names = editor.names();
   for (size_t i = 0; i < std::min(tensors, names.size()); ++i) {
-    for (float& value : editor.tensor(names[i])) value *= 1.25F;
+    for (float& value : editor.tensor(names[i])) value = 1.25F * value + 0.01F;
   }
 }
 
 void scale_all(WeightEditor& editor) { scale_some(editor, SIZE_MAX); }
 
-// What a process that saw no other version samples.
-Rollout undisturbed(int64_t version) {
-  Rig rig(tiny_model("mixtral"));
-  while (rig.store.version() < version) rig.edit(scale_all);
-  return rig.sample(kPrompts);
-}
-
-class ConcurrencyOfVersions : public testing::Test {
+class ConcurrencyOfVersions : public testing::TestWithParam<bool> {
  protected:
+  // What a process that saw no other version samples.
+  Rollout undisturbed(int64_t version) const {
+    Rig rig(tiny_model("mixtral"), rig_.options);
+    while (rig.store.version() < version) rig.edit(scale_all);
+    return rig.sample(kPrompts);
+  }
+
   // The first call waits for `go_on_`.
   void pause_once() {
     if (reached_.try_wait()) return;
@@ -42,12 +42,12 @@ class ConcurrencyOfVersions : public testing::Test {
   }
 
   std::shared_ptr<HookedDevice> device_ = std::make_shared<HookedDevice>();
-  Rig rig_{tiny_model("mixtral"), tiny_options(), device_};
+  Rig rig_{tiny_model("mixtral"), with_adapters(tiny_options(), GetParam()), device_};
   std::latch reached_{1};
   std::latch go_on_{1};
 };
 
-TEST_F(ConcurrencyOfVersions, AGenerationKeepsItsVersionThroughAnUpdate) {
+TEST_P(ConcurrencyOfVersions, AGenerationKeepsItsVersionThroughAnUpdate) {
   device_->after_sample = [&](const Tensor&, std::span<TokenScore>) { pause_once(); };
   Rollout rollout;
   Background sampler([&] { rollout = rig_.sample(kPrompts); });
@@ -60,7 +60,7 @@ TEST_F(ConcurrencyOfVersions, AGenerationKeepsItsVersionThroughAnUpdate) {
   EXPECT_FALSE(rollout.groups == undisturbed(1).groups);
 }
 
-TEST_F(ConcurrencyOfVersions, GenerationGoesOnWhileAnUpdateIsHalfPrepared) {
+TEST_P(ConcurrencyOfVersions, GenerationGoesOnWhileAnUpdateIsHalfPrepared) {
   Background updater([&] {
     rig_.edit([&](WeightEditor& editor) {
       scale_some(editor, 20);
@@ -74,7 +74,7 @@ TEST_F(ConcurrencyOfVersions, GenerationGoesOnWhileAnUpdateIsHalfPrepared) {
   EXPECT_TRUE(rollout == undisturbed(0));
 }
 
-TEST_F(ConcurrencyOfVersions, ASnapshotWaitsOutAPublicationInPlace) {
+TEST_P(ConcurrencyOfVersions, ASnapshotWaitsOutAPublicationInPlace) {
   device_->after_pack = [&] { pause_once(); };
   Background updater([&] { rig_.edit(scale_all); });
   reached_.wait();
@@ -87,7 +87,7 @@ TEST_F(ConcurrencyOfVersions, ASnapshotWaitsOutAPublicationInPlace) {
   EXPECT_TRUE(rollout == undisturbed(1));
 }
 
-TEST_F(ConcurrencyOfVersions, ASaveWaitsOutAnUpdate) {
+TEST_P(ConcurrencyOfVersions, ASaveWaitsOutAnUpdate) {
   device_->after_pack = [&] { pause_once(); };
   Background updater([&] { rig_.edit(scale_all); });
   reached_.wait();
@@ -100,7 +100,7 @@ TEST_F(ConcurrencyOfVersions, ASaveWaitsOutAnUpdate) {
   EXPECT_EQ(Policy(folder.path()).weights_digest(), undisturbed(1).weights_digest);
 }
 
-TEST_F(ConcurrencyOfVersions, NoVersionIsPublishedBetweenTheCachesCheckAndItsInsert) {
+TEST_P(ConcurrencyOfVersions, NoVersionIsPublishedBetweenTheCachesCheckAndItsInsert) {
   RolloutCache cache(rig_.store, 0);
   std::optional<Background> updater;
   EXPECT_TRUE(cache.insert(std::make_shared<Batch>(Batch{0, rig_.sample(kPrompts)}), [&] {
@@ -112,7 +112,7 @@ TEST_F(ConcurrencyOfVersions, NoVersionIsPublishedBetweenTheCachesCheckAndItsIns
   EXPECT_EQ(cache.dropped(), 1);
 }
 
-TEST_F(ConcurrencyOfVersions, AtMostTwoVersionsAreAlive) {
+TEST_P(ConcurrencyOfVersions, AtMostTwoVersionsAreAlive) {
   const int64_t with_one = device_->memory_use().live;
   auto oldest = rig_.store.snapshot();
   rig_.edit(scale_all);
@@ -131,7 +131,7 @@ TEST_F(ConcurrencyOfVersions, AtMostTwoVersionsAreAlive) {
   EXPECT_EQ(device_->memory_use().live, with_one);
 }
 
-TEST_F(ConcurrencyOfVersions, OfTwoUpdatesToOneVersionOnlyTheFirstIsApplied) {
+TEST_P(ConcurrencyOfVersions, OfTwoUpdatesToOneVersionOnlyTheFirstIsApplied) {
   Background first([&] { rig_.edit([&](WeightEditor&) { pause_once(); }); });
   reached_.wait();
   Background second([&] { rig_.edit(scale_all); });
@@ -141,6 +141,9 @@ TEST_F(ConcurrencyOfVersions, OfTwoUpdatesToOneVersionOnlyTheFirstIsApplied) {
   expect_error([&] { second.join(); }, {"version 1 is not above"});
   EXPECT_EQ(rig_.store.digest().hex(), undisturbed(0).weights_digest);
 }
+
+INSTANTIATE_TEST_SUITE_P(Adapted, ConcurrencyOfVersions, testing::Bool(),
+                         testing::PrintToStringParamName());
 
 TEST(ConcurrencyOfPolicy, SamplersOnSharedThreadsSeeWholeVersionsUnderAStreamOfUpdates) {
   Options options = tiny_options();

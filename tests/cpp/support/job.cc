@@ -22,7 +22,8 @@ std::string Job::record() const {
     metrics.erase("tokens_per_second");
     text += metrics.dump() + "\n";
   }
-  for (const char* name : {"rollouts.jsonl", "experts.jsonl", "final/model.safetensors"}) {
+  for (const char* name : {"rollouts.jsonl", "experts.jsonl", "final/model.safetensors",
+                           "final/adapter_model.safetensors"}) {
     if (!std::filesystem::exists(folder / name)) continue;
     text += fmt::format("{} {}\n", name, file_digest(folder / name).hex());
   }

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <utility>
 
+#include "model/adapter_config.h"
 #include "policy/editor.h"
 #include "sample/sampler.h"
 #include "support/dice.h"
@@ -35,6 +36,14 @@ Options tiny_options() {
           .threads = 1};
 }
 
+Options with_adapters(Options options, bool adapted) {
+  if (adapted) {
+    options.lora_r = 3;
+    options.lora_alpha = 5;
+  }
+  return options;
+}
+
 Dataset tiny_dataset(const std::vector<int64_t>& lengths) {
   Dice dice(7);
   Dataset dataset;
@@ -58,7 +67,7 @@ Scores tiny_reward(const Rollout& rollout, int64_t /*step*/) {
 Rig::Rig(const Path& folder, Options given, std::shared_ptr<Device> chosen)
     : options(std::move(given)),
       device(std::move(chosen)),
-      model(Model::read(folder)),
+      model(read_model(folder, options)),
       store(device, model, folder, precision_of(options.dtype), true) {}
 
 Rollout Rig::sample(const std::vector<Tokens>& prompts, int64_t batch) const {

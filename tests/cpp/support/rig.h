@@ -13,6 +13,8 @@ namespace zerodrift::test {
 
 // Three updates on two groups of three short completions, which move every weight visibly.
 Options tiny_options();
+// With adapters on every projection, if `adapted`. Their scale is no power of two, so it rounds.
+Options with_adapters(Options options, bool adapted = true);
 
 // Random prompts. The default lengths end short of, on and past the edges of tiles and pages.
 Dataset tiny_dataset(const std::vector<int64_t>& lengths = {5, 70, 33, 1, 64, 12});

@@ -33,7 +33,7 @@ class FullDisk {
   rlimit before_{};
 };
 
-class Checkpoints : public testing::Test {
+class Checkpoints : public testing::TestWithParam<bool> {
  protected:
   Checkpoints() {
     job_.options.save_steps = 1;
@@ -57,10 +57,10 @@ class Checkpoints : public testing::Test {
     trainer.train(callbacks);
   }
 
-  Job job_;
+  Job job_{with_adapters(tiny_options(), GetParam())};
 };
 
-TEST_F(Checkpoints, AFullDiskDuringASaveKeepsThePreviousOneEvenWhenOnlyOneIsKept) {
+TEST_P(Checkpoints, AFullDiskDuringASaveKeepsThePreviousOneEvenWhenOnlyOneIsKept) {
   job_.options.save_total_limit = 1;
   expect_error<RunError>([&] { fill_disk_at("checkpoint-1/optimizer.safetensors", -100); },
                          {"cannot write", "optimizer.safetensors", "File too large"});
@@ -72,14 +72,14 @@ TEST_F(Checkpoints, AFullDiskDuringASaveKeepsThePreviousOneEvenWhenOnlyOneIsKept
   EXPECT_FALSE(fs::exists(job_.folder / "checkpoint-2"));
 }
 
-TEST_F(Checkpoints, AFullDiskInTheMiddleOfALogLineLosesAndTearsNothing) {
+TEST_P(Checkpoints, AFullDiskInTheMiddleOfALogLineLosesAndTearsNothing) {
   expect_error<RunError>([&] { fill_disk_at("rollouts.jsonl", 100); },
                          {"cannot write", "rollouts.jsonl"});
   job_.resume();
   expect_unbroken_result();
 }
 
-TEST_F(Checkpoints, AFlippedBitOrALossInAnyFileIsNamedAndThePreviousOneResumes) {
+TEST_P(Checkpoints, AFlippedBitOrALossInAnyFileIsNamedAndThePreviousOneResumes) {
   job_.options.stop_after_steps = 2;
   job_.train();
   job_.options.stop_after_steps.reset();
@@ -98,7 +98,7 @@ TEST_F(Checkpoints, AFlippedBitOrALossInAnyFileIsNamedAndThePreviousOneResumes) 
   expect_unbroken_result();
 }
 
-TEST_F(Checkpoints, WhatAKillLeavesHalfWrittenOrHalfReplacedIsPutRight) {
+TEST_P(Checkpoints, WhatAKillLeavesHalfWrittenOrHalfReplacedIsPutRight) {
   job_.options.stop_after_steps = 1;
   job_.train();
   job_.options.stop_after_steps.reset();
@@ -109,6 +109,8 @@ TEST_F(Checkpoints, WhatAKillLeavesHalfWrittenOrHalfReplacedIsPutRight) {
   expect_unbroken_result();
   EXPECT_EQ(list_folder(job_.folder / "checkpoint-2"), list_folder(job_.folder / "checkpoint-1"));
 }
+
+INSTANTIATE_TEST_SUITE_P(Adapted, Checkpoints, testing::Bool(), testing::PrintToStringParamName());
 
 // The stored run has made one of two updates on its first batch, and holds a second, scored batch.
 // Its files are never written again: every release must open them as they are.

@@ -47,10 +47,12 @@ WorkLimits with(int64_t WorkLimits::* limit, int64_t value) {
 }
 
 // A MoE and a tied dense model. Groups have more rows and more tokens than a chain of 256.
-class Layout : public testing::TestWithParam<const char*> {
+class Layout : public testing::TestWithParam<std::tuple<const char*, bool>> {
  protected:
   static Experiment experiment() {
-    Experiment e{tiny_model(GetParam(), R"({"num_hidden_layers": 3, "eos_token_id": 3})")};
+    const auto [architecture, adapted] = GetParam();
+    Experiment e{tiny_model(architecture, R"({"num_hidden_layers": 3, "eos_token_id": 3})"),
+                 with_adapters(tiny_options(), adapted)};
     e.options.num_generations = 9;
     e.options.max_completion_length = 70;
     e.options.max_steps = 2;
@@ -59,7 +61,7 @@ class Layout : public testing::TestWithParam<const char*> {
   }
 
   static const Trace& whole() {
-    static std::map<std::string, Trace> traces;
+    static std::map<ParamType, Trace> traces;
     if (!traces.contains(GetParam())) traces[GetParam()] = experiment().run(kRoomy);
     return traces[GetParam()];
   }
@@ -141,14 +143,19 @@ TEST_P(Layout, StarvedKvPoolChangesNoBit) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Models, Layout, testing::Values("qwen3_moe", "llama"),
-                         [](const auto& one) { return one.param; });
+INSTANTIATE_TEST_SUITE_P(Models, Layout,
+                         testing::Combine(testing::Values("qwen3_moe", "llama"), testing::Bool()),
+                         [](const auto& one) {
+                           return fmt::format("{}{}", std::get<0>(one.param),
+                                              std::get<1>(one.param) ? "_lora" : "");
+                         });
 
-class Architecture : public testing::TestWithParam<std::tuple<const char*, const char*>> {};
+class Architecture : public testing::TestWithParam<std::tuple<const char*, const char*, bool>> {};
 
 TEST_P(Architecture, HasZeroDriftAndOneAnswerPastItsWindow) {
-  Experiment e{tiny_model(std::get<0>(GetParam()))};
-  e.options.dtype = std::get<1>(GetParam());
+  const auto [architecture, dtype, adapted] = GetParam();
+  Experiment e{tiny_model(architecture), with_adapters(tiny_options(), adapted)};
+  e.options.dtype = dtype;
   e.options.max_steps = 2;
   e.options.max_completion_length = 36;
   e.dataset = tiny_dataset({5, 66, 33, 12});
@@ -163,10 +170,11 @@ TEST_P(Architecture, HasZeroDriftAndOneAnswerPastItsWindow) {
 
 INSTANTIATE_TEST_SUITE_P(All, Architecture,
                          testing::Combine(testing::ValuesIn(kArchitectures),
-                                          testing::Values("float32", "bfloat16")),
+                                          testing::Values("float32", "bfloat16"), testing::Bool()),
                          [](const auto& one) {
-                           return fmt::format("{}_{}", std::get<0>(one.param),
-                                              std::get<1>(one.param));
+                           return fmt::format("{}_{}{}", std::get<0>(one.param),
+                                              std::get<1>(one.param),
+                                              std::get<2>(one.param) ? "_lora" : "");
                          });
 
 Path random_model(Dice& dice, const std::string& architecture) {
@@ -212,12 +220,13 @@ Options random_options(Dice& dice, bool has_balance_loss) {
 }
 
 TEST(RandomShapes, HaveZeroDriftAndOneAnswer) {
-  for (int64_t seed = 0; seed < 40; ++seed) {
+  for (int64_t seed = 0; seed < 60; ++seed) {
     SCOPED_TRACE(fmt::format("seed {}", seed));
     Dice dice(seed);
     const std::string architecture = kArchitectures[seed % kArchitectures.size()];
     const Experiment e{
-        random_model(dice, architecture), random_options(dice, architecture != "grug_moe"),
+        random_model(dice, architecture),
+        with_adapters(random_options(dice, architecture != "grug_moe"), seed >= 40),
         tiny_dataset({dice.between(1, 8), dice.between(30, 34), dice.between(60, 68)})};
     const WorkLimits limits{kQueryTile * dice.between(1, 6),
                             dice.between(1, 90),

@@ -25,11 +25,17 @@ struct Schedule {
   void (*apply)(Options&);
 };
 
-const std::array<Schedule, 5> kSchedules = {{
+const std::array<Schedule, 7> kSchedules = {{
     {"Synchronous", [](Options&) {}},
     {"ReusedBatches", [](Options& o) { o.rollout_interval = 3; }},
     {"SampledAhead", [](Options& o) { o.rollout_ahead = 2; }},
     {"KlInBfloat16", [](Options& o) { std::tie(o.beta, o.dtype) = std::pair(0.5, "bfloat16"); }},
+    {"Adapters", [](Options& o) { o = with_adapters(o); }},
+    {"AdaptersAheadWithKlInBfloat16",
+     [](Options& o) {
+       o = with_adapters(o);
+       std::tie(o.rollout_ahead, o.beta, o.dtype) = std::tuple(1, 0.5, "bfloat16");
+     }},
     {"SlicesReusedAndAhead",
      [](Options& o) {
        o.prompts_per_step = o.rollout_ahead = 1;
