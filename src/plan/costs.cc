@@ -15,8 +15,10 @@ class Probe {
         rope_table_(model.rope_table(device_, 1)),
         input_(device_.empty(kQueryTile, model.spec().hidden)) {
     for (const Parameter& parameter : model.parameters()) {
-      weights_.push_back({{nullptr, parameter.rows, parameter.cols},
-                          parameter.is_matrix() ? Tensor() : device_.empty(1, parameter.cols)});
+      Weight& weight = weights_.emplace_back();
+      weight.matrix.outputs = parameter.rows;
+      weight.matrix.inputs = parameter.cols;
+      if (!parameter.is_matrix()) weight.vector = device_.empty(1, parameter.cols);
     }
     rows_.append(std::vector<int32_t>(kQueryTile), 0, &page_);
     // The keys and their gradients are counted apart, so they are made here.
