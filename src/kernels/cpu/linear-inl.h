@@ -41,9 +41,13 @@ struct Upcoming {
   Range inputs;
 };
 
-template <class B>
+// With more rows than this, BF16 weights are widened once instead of by every strip.
+constexpr int64_t kWideningRows = 48;
+
+// panels(inputs) readies one chain's weights, and returns a function from an output to its panel.
+template <class B, class MakePanels>
 void forward_block(const Product& p, const OutputBlock& block, const Upcoming& next_block,
-                   Precision precision) {
+                   Precision precision, const MakePanels& panels) {
   const Packed& weight = *p.weight;
   const int64_t strips = ceil_div(block.rows.size(), kTileRows);
   const View<float> y = view(p.y).at(block.rows.begin, 0);
@@ -53,6 +57,7 @@ void forward_block(const Product& p, const OutputBlock& block, const Upcoming& n
     const Upcoming next =
         last ? next_block
              : Upcoming{&weight, block.cols, piece(chain + 1, kChainLength, weight.inputs)};
+    const auto panel = panels(inputs);
     const Tile<B> product{.a = p.x.row(block.rows.begin) + inputs.begin,
                           .a_row = p.x.cols(),
                           .depth = inputs.size(),
@@ -62,7 +67,7 @@ void forward_block(const Product& p, const OutputBlock& block, const Upcoming& n
                           .precision = last ? precision : Precision::kFloat32};
     multiply_panels(product, block.rows.size(), block.cols,
                     [&](Tile<B>& tile, int64_t strip, int64_t c) {
-                      tile.b = Panels<const B>{weight}.at(c, inputs.begin);
+                      tile.b = panel(c);
                       // The strips of one panel share the fetching of its successor.
                       const int64_t successor = next.outputs.begin + c - block.cols.begin;
                       if (strips > 1 && successor < next.outputs.end) {
@@ -73,6 +78,24 @@ void forward_block(const Product& p, const OutputBlock& block, const Upcoming& n
                       }
                     });
   }
+}
+
+void forward_widened(const Product& p, const OutputBlock& block, const Upcoming& next,
+                     Precision precision, Scratch& scratch) {
+  float* wide = scratch.floats(kChainLength * kBlockColumns);
+  const Panels<const uint16_t> narrow{*p.weight};
+  const auto panel = [&](int64_t c) {
+    return View<const float>{wide + (c - block.cols.begin) * kChainLength, narrow.at(c, 0).stride};
+  };
+  forward_block<float>(p, block, next, precision, [&](Range inputs) {
+    for (int64_t c = block.cols.begin; c < block.cols.end; c += kTileCols) {
+      const View<const uint16_t> from = narrow.at(c, inputs.begin);
+      float* to = wide + (c - block.cols.begin) * kChainLength;
+      for (int64_t i = 0; i < from.stride * inputs.size(); i += kLanes)
+        store(load(from.data + i), to + i);
+    }
+    return panel;
+  });
 }
 
 // The sum runs over outputs, so each chain's weights are first turned round in scratch.
@@ -140,17 +163,25 @@ void CpuDevice::lookup(const Packed& table, Indices rows, const Tensor& out) {
 void CpuDevice::linear(std::span<const Product> products, Precision precision) {
   std::vector<ProductSize> sizes;
   for (const Product& p : products) sizes.push_back({p.x.rows(), p.y.cols(), p.x.cols()});
-  for_blocks(sizes, 384, kTileRows,
-             [&](const OutputBlock& block, const OutputBlock* next, Scratch&) {
-               Upcoming upcoming;
-               if (next != nullptr) {
-                 const Packed* weight = products[next->product].weight;
-                 upcoming = {weight, next->cols, piece(0, kChainLength, weight->inputs)};
-               }
-               const Product& p = products[block.product];
-               with_element(*p.weight,
-                            [&]<class B>(B) { forward_block<B>(p, block, upcoming, precision); });
-             });
+  for_blocks(
+      sizes, 384, kTileRows,
+      [&](const OutputBlock& block, const OutputBlock* next, Scratch& scratch) {
+        Upcoming upcoming;
+        if (next != nullptr) {
+          const Packed* weight = products[next->product].weight;
+          upcoming = {weight, next->cols, piece(0, kChainLength, weight->inputs)};
+        }
+        const Product& p = products[block.product];
+        if (p.weight->precision == Precision::kBfloat16 && block.rows.size() > kWideningRows) {
+          return forward_widened(p, block, upcoming, precision, scratch);
+        }
+        with_element(*p.weight, [&]<class B>(B) {
+          forward_block<B>(p, block, upcoming, precision, [&](Range inputs) {
+            return
+                [&p, inputs](int64_t c) { return Panels<const B>{*p.weight}.at(c, inputs.begin); };
+          });
+        });
+      });
 }
 
 void CpuDevice::linear_backward(std::span<const Product> products, bool onto) {
