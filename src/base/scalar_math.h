@@ -9,6 +9,8 @@
 #include <limits>
 #include <numbers>
 
+#include "base/portable.h"
+
 namespace zerodrift::math {
 
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
@@ -24,18 +26,19 @@ inline constexpr float kExpShifter = 0x1.8p23F + 127.0F;
 inline constexpr std::array<float, 8> kExpTaylor = {1.0F / 5040, 1.0F / 720, 1.0F / 120, 1.0F / 24,
                                                     1.0F / 6,    1.0F / 2,   1.0F,       1.0F};
 
-inline float exp(float x) {
+ZD_PORTABLE float exp(float x) {
   if (x < kExpMin) return 0.0F;
   if (x > kExpMax) return kInfinity;
   const float shifted = std::fma(x, kLog2E, kExpShifter);
   const float n = shifted - kExpShifter;
   const float r = std::fma(n, -kLn2Low, std::fma(n, -kLn2High, x));
-  float p = kExpTaylor[0];
-  for (size_t i = 1; i < kExpTaylor.size(); ++i) p = std::fma(p, r, kExpTaylor[i]);
+  constexpr auto kTaylor = kExpTaylor;  // a GPU cannot address the host's array
+  float p = kTaylor[0];
+  for (size_t i = 1; i < kTaylor.size(); ++i) p = std::fma(p, r, kTaylor[i]);
   return p * std::bit_cast<float>(std::bit_cast<uint32_t>(shifted) << 23);
 }
 
-inline float sigmoid(float x) { return 1.0F / (1.0F + exp(-x)); }
+ZD_PORTABLE float sigmoid(float x) { return 1.0F / (1.0F + exp(-x)); }
 
 // The FP64 functions serve once-per-row and once-per-step work: log-probs, ratios, RoPE tables
 // and schedules.
@@ -53,7 +56,7 @@ inline double exp(double x) {
   return p * std::bit_cast<double>(static_cast<uint64_t>(static_cast<int64_t>(n) + 1023) << 52);
 }
 
-inline double log(double x) {
+ZD_PORTABLE double log(double x) {
   if (x == 0.0) return -std::numeric_limits<double>::infinity();
   if (!(x > 0.0)) return std::numeric_limits<double>::quiet_NaN();
   if (std::isinf(x)) return x;
@@ -106,17 +109,19 @@ inline SinCos sincos(double x) {
 }
 
 // Rounds to the nearest BF16 value, ties to even.
-inline float round_bfloat16(float x) {
+ZD_PORTABLE float round_bfloat16(float x) {
   if (std::isnan(x)) return std::numeric_limits<float>::quiet_NaN();
   const auto bits = std::bit_cast<uint32_t>(x);
   return std::bit_cast<float>((bits + 0x7FFFU + ((bits >> 16) & 1U)) & 0xFFFF0000U);
 }
 
-inline uint16_t to_bfloat16(float x) {
+ZD_PORTABLE uint16_t to_bfloat16(float x) {
   return static_cast<uint16_t>(std::bit_cast<uint32_t>(round_bfloat16(x)) >> 16);
 }
 
-inline float from_bfloat16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
+ZD_PORTABLE float from_bfloat16(uint16_t bits) {
+  return std::bit_cast<float>(uint32_t{bits} << 16);
+}
 
 inline float from_float16(uint16_t bits) {
   const uint32_t exponent = (bits >> 10) & 0x1FU;

@@ -97,8 +97,8 @@ struct HeadShape {
   int64_t kv_heads = 0;
   int64_t head_dim = 0;
 
-  int64_t group() const { return heads / kv_heads; }
-  int64_t page_floats() const { return 2 * kv_heads * head_dim * kPageSize; }
+  constexpr int64_t group() const { return heads / kv_heads; }
+  constexpr int64_t page_floats() const { return 2 * kv_heads * head_dim * kPageSize; }
 };
 
 // One layer's keys and values, a page to a row.
@@ -193,7 +193,9 @@ struct Filter {
   double top_p = 1;
   float min_p = 0;
 
-  bool truncates() const { return (top_k > 0 && top_k < vocabulary) || top_p < 1 || min_p > 0; }
+  constexpr bool truncates() const {
+    return (top_k > 0 && top_k < vocabulary) || top_p < 1 || min_p > 0;
+  }
 };
 
 struct TokenScore {

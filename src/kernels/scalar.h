@@ -12,7 +12,7 @@
 
 namespace zerodrift::scalar {
 
-inline float rounded(float x, Precision precision) {
+ZD_PORTABLE float rounded(float x, Precision precision) {
   return precision == Precision::kBfloat16 ? math::round_bfloat16(x) : x;
 }
 
@@ -41,27 +41,30 @@ float row_max(Range range, const Term& term) {
   return best + 0.0F;
 }
 
-inline float inverse_rms(double squares, int64_t width, float epsilon) {
+ZD_PORTABLE float inverse_rms(double squares, int64_t width, float epsilon) {
   return static_cast<float>(1.0 / std::sqrt(squares / static_cast<double>(width) + epsilon));
 }
 
-inline float mean(double sum, int64_t width) {
+ZD_PORTABLE float mean(double sum, int64_t width) {
   return static_cast<float>(sum / static_cast<double>(width));
 }
 
-inline float inverse(double sum) { return static_cast<float>(1.0 / sum); }
+ZD_PORTABLE float inverse(double sum) { return static_cast<float>(1.0 / sum); }
 
 // <a, v> / (|v|^2 + epsilon)
-inline float along(double dot, double squares) {
+ZD_PORTABLE float along(double dot, double squares) {
   return static_cast<float>(dot / (squares + Rejection::kEpsilon));
 }
 
-inline float activation(const Gate& gate, float g) {
+// `gate` is a Gate, or anything else with its `activation` and `scale`.
+template <class AnyGate>
+ZD_PORTABLE float activation(const AnyGate& gate, float g) {
   const float s = math::sigmoid(g);
   return gate.scale * (gate.activation == Activation::kSilu ? g * s : s);
 }
 
-inline float activation_slope(const Gate& gate, float g) {
+template <class AnyGate>
+ZD_PORTABLE float activation_slope(const AnyGate& gate, float g) {
   const float s = math::sigmoid(g);
   const float rest = 1.0F - s;
   return gate.scale * (s * (gate.activation == Activation::kSilu ? std::fma(g, rest, 1.0F) : rest));
@@ -70,26 +73,32 @@ inline float activation_slope(const Gate& gate, float g) {
 // --- Tokens ---
 
 // Orders tokens: a larger logit ranks higher, and among equal logits the lower id does.
-inline uint64_t rank(float logit, int64_t id) {
+ZD_PORTABLE uint64_t rank(float logit, int64_t id) {
   const auto bits = std::bit_cast<uint32_t>(logit + 0.0F);
   const uint32_t ordered = (bits >> 31) != 0 ? ~bits : bits | 0x80000000U;
   return uint64_t{ordered} << 32 | ~static_cast<uint32_t>(id);
 }
 
-inline int64_t id_of(uint64_t rank) { return ~static_cast<uint32_t>(rank); }
+ZD_PORTABLE int64_t id_of(uint64_t rank) { return ~static_cast<uint32_t>(rank); }
 
 // Top-p counts in whole units of 2^-36 of the likeliest token, so its sums have no order.
-inline int64_t mass(float weight) { return static_cast<int64_t>(weight * 0x1p36F); }
+ZD_PORTABLE int64_t mass(float weight) { return static_cast<int64_t>(weight * 0x1p36F); }
 
 // A token is kept while those that rank above it hold less than this.
-inline int64_t top_p_mass(const Filter& filter, int64_t total) {
+ZD_PORTABLE int64_t top_p_mass(const Filter& filter, int64_t total) {
   return std::max<int64_t>(1, static_cast<int64_t>(filter.top_p * static_cast<double>(total)));
 }
 
-// Inverse-CDF sampling from `weights`, first by block and then within it. `sum(range)` is their
-// row sum. Rounding can leave the target past the last weight, which is then the one drawn.
+// Inverse-CDF sampling goes first by block and then within it. Rounding can leave the target past
+// the last weight, which is then the one drawn.
+struct DrawnBlock {
+  Range tokens;
+  double target = 0;  // counted from the block's start
+};
+
+// `sum(range)` is the row sum of the weights.
 template <class Sum>
-int32_t draw(const float* weights, int64_t count, double uniform, const Sum& sum) {
+ZD_PORTABLE DrawnBlock draw_block(int64_t count, double uniform, const Sum& sum) {
   double target = uniform * sum(Range{0, count});
   Range found;
   for (int64_t block = 0; block * kRowBlock < count && target >= 0; ++block) {
@@ -98,12 +107,23 @@ int32_t draw(const float* weights, int64_t count, double uniform, const Sum& sum
     if (target < held) break;
     target -= held;
   }
+  return {found, target};
+}
+
+// `weights` are the block's own.
+ZD_PORTABLE int32_t draw_within(DrawnBlock block, const float* weights) {
   int64_t token = 0;
-  for (int64_t i = found.begin; i < found.end && target >= 0; ++i) {
-    if (weights[i] > 0) token = i;
-    target -= weights[i];
+  for (int64_t i = 0; i < block.tokens.size() && block.target >= 0; ++i) {
+    if (weights[i] > 0) token = block.tokens.begin + i;
+    block.target -= weights[i];
   }
   return static_cast<int32_t>(token);
+}
+
+template <class Sum>
+int32_t draw(const float* weights, int64_t count, double uniform, const Sum& sum) {
+  const DrawnBlock block = draw_block(count, uniform, sum);
+  return draw_within(block, weights + block.tokens.begin);
 }
 
 // With z the tempered logits and e = exp(z - maximum):
@@ -115,7 +135,7 @@ struct SoftmaxSums {
   uint64_t last_kept = 0;
 };
 
-inline TokenScore token_score(int32_t token, float z, const SoftmaxSums& sums) {
+ZD_PORTABLE TokenScore token_score(int32_t token, float z, const SoftmaxSums& sums) {
   const double log_sum = math::log(sums.all);
   const double shifted = double{z} - sums.maximum;
   return {.token = token,
@@ -138,8 +158,8 @@ struct LogitTerms {
   float target;
 };
 
-inline LogitTerms logit_terms(const Filter& filter, const TokenScore& score,
-                              const ScoreGradient& gradient) {
+ZD_PORTABLE LogitTerms logit_terms(const Filter& filter, const TokenScore& score,
+                                   const ScoreGradient& gradient) {
   const float logprob = gradient.logprob / filter.temperature;
   const float full = gradient.full_logprob / filter.temperature;
   const float entropy = gradient.entropy / filter.temperature;
@@ -149,11 +169,41 @@ inline LogitTerms logit_terms(const Filter& filter, const TokenScore& score,
           .target = logprob + full};
 }
 
+// Before `target` is added. `kept` says whether the filter keeps this token.
+ZD_PORTABLE float logit_gradient(const LogitTerms& terms, float shifted, bool kept) {
+  const float weight = math::exp(shifted);
+  const float factor = std::fma(terms.slope, shifted, terms.all) + (kept ? terms.kept : 0.0F);
+  return weight > 0 ? weight * factor : 0.0F;
+}
+
+// --- Optimizer ---
+
+struct AdamState {
+  float weight;
+  float first_moment;
+  float second_moment;
+};
+
+ZD_PORTABLE AdamState adamw(const AdamStep& step, float decay, AdamState old, float gradient) {
+  const float g = gradient * step.gradient_scale;
+  const float m = std::fma(step.first_rate, g - old.first_moment, old.first_moment);
+  const float v = std::fma(step.second_rate, g * g, step.second_keep * old.second_moment);
+  const float direction = m / std::fma(std::sqrt(v), step.root_scale, step.epsilon);
+  // Decay and step are summed first, so the weight is rounded once.
+  return {old.weight - std::fma(step.step_size, direction, decay * old.weight), m, v};
+}
+
+ZD_PORTABLE float squared_change(float old_weight, AdamState next) {
+  const float change = next.weight - old_weight;
+  // An infinite second moment would hide behind a change of 0.
+  return std::fma(next.second_moment, 0.0F, change * change);
+}
+
 // --- Experts ---
 
 // Writes the K best experts, best first. The lowest index wins a tie.
-inline void choose_experts(const float* logits, const float* bias, int64_t experts,
-                           std::span<int32_t> chosen) {
+ZD_PORTABLE void choose_experts(const float* logits, const float* bias, int64_t experts,
+                                std::span<int32_t> chosen) {
   const auto value = [&](int64_t e) { return bias != nullptr ? logits[e] + bias[e] : logits[e]; };
   const int64_t count = std::ssize(chosen);
   for (int64_t e = 0; e < experts; ++e) {

@@ -5,22 +5,10 @@
 namespace zerodrift {
 namespace {
 
-struct Updated {
-  float weight;
-  float first_moment;
-  float second_moment;
-};
-
-Updated update(const AdamStep& step, const AdamTensors& tensors, int64_t i) {
-  const float w = tensors.weight.data()[i];
-  const float g = tensors.gradient.data()[i] * step.gradient_scale;
-  const float old_m = tensors.first_moment.data()[i];
-  const float m = std::fma(step.first_rate, g - old_m, old_m);
-  const float v =
-      std::fma(step.second_rate, g * g, step.second_keep * tensors.second_moment.data()[i]);
-  const float direction = m / std::fma(std::sqrt(v), step.root_scale, step.epsilon);
-  // Decay and step are summed first, so the weight is rounded once.
-  return {w - std::fma(step.step_size, direction, tensors.decay * w), m, v};
+scalar::AdamState update(const AdamStep& step, const AdamTensors& tensors, int64_t i) {
+  const scalar::AdamState old{tensors.weight.data()[i], tensors.first_moment.data()[i],
+                              tensors.second_moment.data()[i]};
+  return scalar::adamw(step, tensors.decay, old, tensors.gradient.data()[i]);
 }
 
 template <class Term>
@@ -58,10 +46,7 @@ std::vector<double> ReferenceDevice::try_adamw(const AdamStep& step,
   std::vector<double> sums;
   for (const AdamTensors& tensor : tensors) {
     append_leaf_sums(tensor.weight.size(), sums, [&](int64_t i) {
-      const Updated next = update(step, tensor, i);
-      const float change = next.weight - tensor.weight.data()[i];
-      // An infinite second moment would hide behind a change of 0.
-      return std::fma(next.second_moment, 0.0F, change * change);
+      return scalar::squared_change(tensor.weight.data()[i], update(step, tensor, i));
     });
   }
   return sums;
@@ -70,7 +55,7 @@ std::vector<double> ReferenceDevice::try_adamw(const AdamStep& step,
 void ReferenceDevice::adamw(const AdamStep& step, std::span<const AdamTensors> tensors) {
   for (const AdamTensors& tensor : tensors) {
     for (int64_t i = 0; i < tensor.weight.size(); ++i) {
-      const Updated next = update(step, tensor, i);
+      const scalar::AdamState next = update(step, tensor, i);
       tensor.weight.data()[i] = next.weight;
       tensor.first_moment.data()[i] = next.first_moment;
       tensor.second_moment.data()[i] = next.second_moment;

@@ -93,10 +93,7 @@ void ReferenceDevice::score_backward(const Tensor& logits, const Filter& filter,
     const scalar::LogitTerms terms = scalar::logit_terms(filter, score, gradients[r]);
     for (int64_t j = 0; j < filter.vocabulary; ++j) {
       const bool kept = j == score.token || scalar::rank(row[j], j) >= score.last_kept;
-      const float shifted = row[j] / filter.temperature - score.maximum;
-      const float weight = math::exp(shifted);
-      const float factor = std::fma(terms.slope, shifted, terms.all) + (kept ? terms.kept : 0.0F);
-      row[j] = weight > 0 ? weight * factor : 0.0F;
+      row[j] = scalar::logit_gradient(terms, row[j] / filter.temperature - score.maximum, kept);
     }
     row[score.token] += terms.target;
     std::fill(row + filter.vocabulary, row + logits.cols(), 0.0F);
