@@ -56,6 +56,7 @@ add_library(zerodrift_internals INTERFACE)
 target_include_directories(zerodrift_internals INTERFACE src)
 target_link_libraries(zerodrift_internals INTERFACE zerodrift_dependencies)
 
+include(cmake/cuda.cmake)
 if(NOT SKBUILD)
   include(cmake/install.cmake)
 endif()

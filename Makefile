@@ -27,7 +27,7 @@ demo: build
 test: test-cpp test-python
 
 test-cpp: setup-build
-	$(call build,release,zerodrift_tests)
+	$(call build,release,tests/cpp/all)
 	ctest --preset release
 
 test-python: setup-test build
@@ -55,11 +55,11 @@ check-oracle: setup-oracle build
 	PYTHONPATH=python $(ORACLE_PYTHON) -m pytest tests/oracle
 
 check-asan check-tsan: check-%: setup-build
-	$(call build,$*,zerodrift_tests)
+	$(call build,$*,tests/cpp/all)
 	ctest --preset $*
 
 check-cuda: setup-build
-	$(wildcard tools/check_cuda.sh)
+	tools/check_cuda.sh
 
 check-install: build
 	tools/check_install.sh

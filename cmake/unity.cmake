@@ -9,6 +9,8 @@ function(merge_sources_by_folder list_name)
     string(REGEX MATCH "^[^/]+" folder "${path}")
     if(path MATCHES "^kernels/cpu/targets")
       list(APPEND merged "${source}") # Highway includes this file again for each instruction set.
+    elseif(path MATCHES "^kernels/cuda/not_built")
+      list(APPEND merged "${source}") # The CUDA kernels take its place, so it must stand alone.
     else()
       list(APPEND folders ${folder})
       string(APPEND includes_${folder} "#include \"${path}\"\n")

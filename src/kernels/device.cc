@@ -1,6 +1,7 @@
 #include "kernels/device.h"
 
 #include "kernels/cpu/targets.h"
+#include "kernels/cuda/make_cuda_device.h"
 #include "kernels/reference/reference_device.h"
 
 namespace zerodrift {
@@ -38,6 +39,7 @@ std::vector<std::string> cpu_devices() {
 }
 
 std::shared_ptr<Device> make_device(const std::string& kind, int threads) {
+  if (kind == "cuda") return make_cuda_device();
   for (const CpuTarget& target : cpu_targets()) {
     if (kind == "cpu" || kind == target.name) return target.make(threads);
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -26,6 +27,8 @@ class Device {
   virtual Buffer allocate(int64_t bytes) = 0;
   virtual void limit_memory(int64_t bytes) = 0;
   virtual MemoryUse memory_use() const = 0;
+  // The bytes that it can still allocate, if its memory is not the host's.
+  virtual std::optional<int64_t> own_free_memory() const { return std::nullopt; }
   virtual void upload(std::span<const float> from, const Tensor& to) = 0;
   virtual void download(const Tensor& from, std::span<float> to) = 0;
   virtual void copy(const Tensor& from, const Tensor& to) = 0;
@@ -108,7 +111,7 @@ class Device {
 };
 
 // `kind` is "reference", "cpu" (the best instruction set that the machine runs, or the reference
-// kernels if it has no fused multiply-add), or one of cpu_devices().
+// kernels if it has no fused multiply-add), one of cpu_devices(), or "cuda".
 std::shared_ptr<Device> make_device(const std::string& kind, int threads);
 
 // Such as "cpu:avx512" and "cpu:avx2", best first.

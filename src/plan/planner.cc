@@ -15,6 +15,8 @@ constexpr int64_t kMiB = int64_t{1} << 20;
 // For Python, the tokenizer and the data: this much, or what the process holds and some growth.
 constexpr int64_t kLeastAllowance = 256 * kMiB;
 constexpr int64_t kProcessGrowth = 96 * kMiB;
+// On a GPU: the driver's context and kernels, and what the allocator's pool holds besides tensors.
+constexpr int64_t kGpuAllowance = 1024 * kMiB;
 // Rollouts, their JSON and the learner's indices, on the host.
 constexpr int64_t kHostBytesPerToken = 192;
 
@@ -62,7 +64,10 @@ void add_tensors(MemoryPlan& plan, const char* name, int64_t bytes) {
 void MemoryPlan::check() const {
   if (!fits()) {
     fail("this needs at least {} of memory (max_memory {}MiB), but {} {}", format_bytes(peak),
-         ceil_div(peak, kMiB) + 1, stated_limit ? "max_memory is" : "the machine has only",
+         ceil_div(peak, kMiB) + 1,
+         stated_limit ? "max_memory is"
+         : on_gpu     ? "the GPU has only"
+                      : "the machine has only",
          format_bytes(limit));
   }
 }
@@ -112,8 +117,10 @@ Planner::Planner(const Model& model, const Device& device, const Options& option
       stored_narrow_(folder.empty() ? std::vector<bool>(model.parameters().size())
                                     : stored_in_bfloat16(model, folder)),
       threads_(options.threads.value_or(usable_cpus())),
+      gpu_free_(device.own_free_memory()),
       process_bytes_(std::max(kLeastAllowance, resident_memory() + kProcessGrowth)),
-      limit_(options.max_memory.value_or(resident_memory() + free_memory() / processes / 16 * 15)),
+      limit_(options.max_memory.value_or(
+          gpu_free_.value_or(resident_memory() + free_memory() / processes / 16 * 15))),
       stated_limit_(options.max_memory.has_value()) {
   // An adapter's tensor is read and written whole, and reordered in a second buffer.
   for (const StoredTensor& tensor : adapter_tensors(model)) {
@@ -161,6 +168,12 @@ MemoryPlan Planner::start(const Workload& work) const {
   if (tokens > 0x1p31) {
     fail("a rollout of {} groups of {} tokens passes the limit of 2^31 tokens", work.sampled_groups,
          work.group_rows());
+  }
+  if (gpu_free_) {
+    return {.parts = {{"allowance", kGpuAllowance}},
+            .limit = limit_,
+            .stated_limit = stated_limit_,
+            .on_gpu = true};
   }
   // A thread holds the largest of: matmul blocks, a row of weights and ranks over the vocabulary,
   // and a few rows of attention scores.

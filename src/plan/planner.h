@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -19,6 +20,7 @@ struct MemoryPlan {
   int64_t limit = 0;        // max_memory, or what the machine has free
   bool stated_limit = false;
   int64_t activations = 0;  // the sweep's part
+  bool on_gpu = false;      // all of it is the GPU's memory, and the host's is not planned
 
   bool fits() const { return peak <= limit; }
   // Throws InputError if it does not fit.
@@ -70,6 +72,7 @@ class Planner {
   std::vector<bool> stored_narrow_;  // by ParameterId
   int64_t adapter_buffers_ = 0;
   int64_t threads_;
+  std::optional<int64_t> gpu_free_;
   int64_t process_bytes_;
   int64_t limit_;
   bool stated_limit_;

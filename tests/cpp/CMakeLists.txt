@@ -1,4 +1,5 @@
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *.cc)
+list(FILTER test_sources EXCLUDE REGEX "/tests/cpp/cuda/")
 
 # With ZERODRIFT_TEST_SUITES set, only the files that hold those suites are built.
 set(test_filter "")
@@ -26,4 +27,9 @@ add_test(NAME zerodrift_tests COMMAND zerodrift_tests)
 set_tests_properties(zerodrift_tests PROPERTIES FAIL_REGULAR_EXPRESSION "Running 0 tests")
 if(test_filter)
   set_tests_properties(zerodrift_tests PROPERTIES ENVIRONMENT "GTEST_FILTER=${test_filter}")
+endif()
+
+# A build of chosen suites is for a sanitizer or an emulator that cannot run the CUDA executor.
+if(NOT suites)
+  add_subdirectory(cuda)
 endif()

@@ -26,5 +26,15 @@ TEST(Targets, AreThoseThatTheMachineHasBestFirst) {
   EXPECT_EQ(cpu_devices(), expected);
 }
 
+TEST(Targets, CudaIsAGpuOrOneLineThatSaysWhyNot) {
+  try {
+    EXPECT_EQ(make_device("cuda", 1)->name(), "cuda");
+  } catch (const InputError& error) {
+    const std::string message = error.what();
+    EXPECT_TRUE(message.starts_with("device is 'cuda', but ")) << message;
+    EXPECT_EQ(message.find('\n'), std::string::npos);
+  }
+}
+
 }  // namespace
 }  // namespace zerodrift

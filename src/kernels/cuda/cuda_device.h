@@ -1,0 +1,33 @@
+#pragma once
+
+#include <memory>
+
+#include "kernels/device.h"
+
+namespace zerodrift::gpu {
+
+// Tensors live in the GPU's memory. A call queues its kernels and returns, unless it has results
+// for the host.
+class CudaDevice : public Device {
+ public:
+  CudaDevice();
+
+  Buffer allocate(int64_t bytes) override;
+  void limit_memory(int64_t bytes) override;
+  MemoryUse memory_use() const override;
+  std::optional<int64_t> own_free_memory() const override;
+  void upload(std::span<const float> from, const Tensor& to) override;
+  void download(const Tensor& from, std::span<float> to) override;
+  void copy(const Tensor& from, const Tensor& to) override;
+  void clear(const Tensor& tensor) override;
+
+#include "kernels/kernel_list.inc"
+
+ private:
+  class Ledger;
+
+  std::shared_ptr<Ledger> ledger_;
+  int multiprocessors_;
+};
+
+}  // namespace zerodrift::gpu

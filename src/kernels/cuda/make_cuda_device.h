@@ -1,0 +1,12 @@
+#pragma once
+
+#include <memory>
+
+#include "kernels/device.h"
+
+namespace zerodrift {
+
+// Throws InputError if the build has no CUDA, or the machine no driver or suitable GPU.
+std::shared_ptr<Device> make_cuda_device();
+
+}  // namespace zerodrift

@@ -1,0 +1,168 @@
+// The kernels that only stream memory. A thread has one quad of the output.
+#include "kernels/cuda/cuda_device.h"
+#include "kernels/cuda/launch.h"
+#include "kernels/cuda/quad.h"
+#include "kernels/cuda/team.h"
+
+namespace zerodrift::gpu {
+namespace {
+
+// A matrix whose rows are cut into quads.
+struct Quads {
+  int64_t rows;
+  int64_t cols;
+
+  Grid grid() const { return thread_each(rows * ceil_div(cols, 4)); }
+};
+
+struct Place {
+  __device__ explicit Place(const Quads& shape)
+      : row(item_id() / ceil_div(shape.cols, 4)),
+        column((item_id() - row * ceil_div(shape.cols, 4)) * 4),
+        cols(shape.cols) {}
+
+  __device__ Quad read(const float* matrix, int64_t from) const {
+    return load(matrix + from * cols + column, cols - column);
+  }
+  __device__ void write(const Quad& quad, float* matrix, int64_t to) const {
+    store(quad, matrix + to * cols + column, cols - column);
+  }
+
+  int64_t row;
+  int64_t column;
+  int64_t cols;
+};
+
+Grid quad_each(int64_t size) { return thread_each(ceil_div(size, 4)); }
+
+__global__ void add_kernel(const float* a, float scale, const float* b, float* out, int64_t size,
+                           Precision precision) {
+  const int64_t i = 4 * item_id();
+  if (i >= size) return;
+  const Quad start = a != nullptr ? load(a + i, size - i) : splat(kNothing);
+  store(rounded(fma(scale, load(b + i, size - i), start), precision), out + i, size - i);
+}
+
+struct GateView {
+  GateView(const Gate& gate, const Tensor& y)
+      : activation(gate.activation),
+        scale(gate.scale),
+        g(gate.g.data()),
+        x(gate.x.data()),
+        size(y.size()),
+        width(y.cols() / gate.g.cols()) {}
+
+  Activation activation;
+  float scale;
+  const float* g;
+  const float* x;
+  int64_t size;
+  int64_t width;  // of what one g gates
+};
+
+__global__ void gate_kernel(GateView gate, float* y, Precision precision) {
+  const int64_t i = 4 * item_id();
+  const int64_t left = gate.size - i;
+  if (left <= 0) return;
+  Quad g{};
+  if (gate.width == 1) {
+    g = load(gate.g + i, left);
+  } else {
+#pragma unroll
+    for (int e = 0; e < 4; ++e) g[e] = gate.g[least(i + e, gate.size - 1) / gate.width];
+  }
+  Quad out = each([&](float value) { return scalar::activation(gate, value); }, g);
+  if (gate.x != nullptr) out = out * load(gate.x + i, left);
+  store(rounded(out, precision), y + i, left);
+}
+
+__global__ void gate_backward_kernel(GateView gate, const float* dy, float* dg, float* dx) {
+  const int64_t i = 4 * item_id();
+  const int64_t left = gate.size - i;
+  if (left <= 0) return;
+  const Quad g = load(gate.g + i, left);
+  const Quad d = load(dy + i, left);
+  const Quad da = gate.x != nullptr ? d * load(gate.x + i, left) : d;
+  if (gate.x != nullptr) {
+    store(each([&](float value) { return scalar::activation(gate, value); }, g) * d, dx + i, left);
+  }
+  store(da * each([&](float value) { return scalar::activation_slope(gate, value); }, g), dg + i,
+        left);
+}
+
+// A wide gate's gradient is a row sum, so here a team has one g.
+__global__ void wide_gate_backward_kernel(GateView gate, const float* dy, float* dg, float* dx) {
+  const int64_t j = team_item_id();
+  const int64_t first = j * gate.width;
+  if (first >= gate.size) return;
+  float da = dy[first];
+  if (gate.x != nullptr) {
+    da = static_cast<float>(dot(dy + first, gate.x + first, gate.width));
+    const float a = scalar::activation(gate, gate.g[j]);
+    for (int64_t i = first + lane_id(); i < first + gate.width; i += kTeam) dx[i] = a * dy[i];
+  }
+  if (lane_id() == 0) dg[j] = da * scalar::activation_slope(gate, gate.g[j]);
+}
+
+__global__ void combine_kernel(Quads shape, const float* source, const int32_t* rows,
+                               const float* weights, int64_t terms, float* out,
+                               Precision precision) {
+  const Place place(shape);
+  if (place.row >= shape.rows) return;
+  Quad sum = splat(kNothing);
+  for (int64_t slot = place.row * terms; slot < (place.row + 1) * terms; ++slot) {
+    sum = fma(weights != nullptr ? weights[slot] : 1.0F, place.read(source, rows[slot]), sum);
+  }
+  place.write(rounded(sum, precision), out, place.row);
+}
+
+__global__ void add_rows_kernel(Quads shape, const float* source, const int32_t* targets,
+                                const int32_t* offsets, const int32_t* sources, float* out) {
+  const Place place(shape);
+  if (place.row >= shape.rows) return;
+  Quad sum{};
+  for (int32_t j = offsets[place.row]; j < offsets[place.row + 1]; ++j) {
+    sum = sum + place.read(source, sources[j]);
+  }
+  place.write(place.read(out, targets[place.row]) + sum, out, targets[place.row]);
+}
+
+}  // namespace
+
+void CudaDevice::add(const Tensor& a, float scale, const Tensor& b, const Tensor& out,
+                     Precision precision) {
+  launch(add_kernel, quad_each(out.size()), a.data(), scale, b.data(), out.data(), out.size(),
+         precision);
+}
+
+void CudaDevice::gate(const Gate& gate, const Tensor& y, Precision precision) {
+  launch(gate_kernel, quad_each(y.size()), {gate, y}, y.data(), precision);
+}
+
+void CudaDevice::gate_backward(const Gate& gate, const Tensor& dy, const Tensor& dg,
+                               const Tensor& dx) {
+  const GateView view(gate, dy);
+  if (view.width == 1) {
+    launch(gate_backward_kernel, quad_each(dg.size()), view, dy.data(), dg.data(), dx.data());
+  } else {
+    launch(wide_gate_backward_kernel, team_each(dg.size()), view, dy.data(), dg.data(), dx.data());
+  }
+}
+
+void CudaDevice::combine(const Combination& combination, const Tensor& out, Precision precision) {
+  const Quads shape{out.rows(), out.cols()};
+  const Array<int32_t> rows(combination.rows);
+  launch(combine_kernel, shape.grid(), shape, combination.source.data(), rows.data(),
+         combination.weights.data(), combination.terms, out.data(), precision);
+}
+
+void CudaDevice::add_rows(const Tensor& source, const RowLists& lists, const Tensor& out) {
+  const Quads shape{std::ssize(lists.targets), out.cols()};
+  const Array<int32_t> targets(lists.targets);
+  const Array<int32_t> offsets(lists.offsets);
+  const Array<int32_t> sources(lists.sources);
+  launch(add_rows_kernel, shape.grid(), shape, source.data(), targets.data(), offsets.data(),
+         sources.data(), out.data());
+}
+
+}  // namespace zerodrift::gpu

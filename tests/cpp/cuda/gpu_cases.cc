@@ -1,0 +1,177 @@
+#include "cuda/gpu_cases.h"
+
+#include <array>
+#include <cmath>
+#include <deque>
+#include <map>
+
+#include "base/scalar_math.h"
+#include "kernels/cuda/runtime.h"
+#include "learn/micro_batch.h"
+
+namespace zerodrift::test {
+namespace {
+
+Packed packed(Trial& t, const Tensor& source, Precision precision) {
+  const Packing packing{source, t.device.empty_packed(source.rows(), source.cols(), precision)};
+  t.device.pack({&packing, 1});
+  return packing.target;
+}
+
+// Enough ragged matrices of 2 x 2 large tiles to fill the GPU, with whole quads and without.
+void large_tiles(Trial& t) {
+  const int64_t side = t.cycle({204, 204, 197});
+  const int64_t terms = t.cycle({276, 40, 21});
+  const Precision stored = t.cycle({Precision::kFloat32, Precision::kBfloat16});
+  std::deque<Packed> weights;
+  std::vector<Product> forward;
+  std::vector<Product> backward;
+  std::vector<OuterSum> sums;
+  for (int i = 0; 4 * i < gpu::multiprocessors(); ++i) {
+    const Packed& wide = weights.emplace_back(packed(t, t.input(side, terms), stored));
+    forward.push_back({t.input(200, terms), &wide, t.poisoned(200, side), t.input(1, side)});
+    const Packed& tall = weights.emplace_back(packed(t, t.input(terms, side), stored));
+    backward.push_back({t.input(200, side), &tall, t.input(200, terms)});
+    sums.push_back({.dy = t.input(40, side),
+                    .x = t.input(40, side),
+                    .chains = {{.rows = {30, 40}, .resumes = true, .follows = true},
+                               {.rows = {21, 30}, .follows = true, .closes_group = true},
+                               {.rows = {4, 21}},
+                               {.rows = {0, 4}, .suspends = true, .follows = true}},
+                    .total = t.input(side, side),
+                    .partial = t.input(side, side),
+                    .chain = t.input(side, side)});
+  }
+  t.device.linear(forward, t.precision());
+  t.device.linear_backward(backward, true);
+  t.device.outer_sum(sums);
+  for (size_t i = 0; i < sums.size(); ++i) {
+    t.keep("y", forward[i].y);
+    t.keep("x", backward[i].x);
+    t.keep("total", sums[i].total);
+    t.keep("partial", sums[i].partial);
+    t.keep("chain", sums[i].chain);
+  }
+}
+
+// More chains than a block runs at once.
+void long_sums(Trial& t) {
+  const int64_t terms = 17 * kChainLength + t.cycle({20, 3});
+  const Packed weight = packed(t, t.input(37, terms), t.precision());
+  const Product product{t.input(9, terms), &weight, t.poisoned(9, 37)};
+  t.device.linear({&product, 1}, Precision::kFloat32);
+  t.keep("y", product.y);
+
+  OuterSum sum{.x = t.input(120, 35), .total = t.input(1, 35)};
+  for (int64_t row = 0; row < 120; row += 3) {
+    sum.chains.push_back({.rows = {row, row + 3}, .closes_group = true});
+  }
+  t.device.outer_sum({&sum, 1});
+  t.keep("total", sum.total);
+}
+
+// Products that round to -0, which the padding of a stage must not turn into +0.
+void negative_zeros(Trial& t) {
+  const int64_t rows = t.cycle({2, 40});
+  const Packed weight = packed(t, t.tensor(std::vector(15, 1e-30F), 5), Precision::kFloat32);
+  const Product product{t.tensor(std::vector(rows * 5, -1e-30F), 5), &weight, t.poisoned(rows, 3)};
+  t.device.linear({&product, 1}, Precision::kFloat32);
+  t.keep("y", product.y);
+}
+
+// Heads of several patches and slabs, and more queries to a tile than a patch holds. The infinite
+// value may reach only the queries that see it.
+void wide_heads(Trial& t) {
+  const auto shape = t.cycle<HeadShape>({{3, 1, 134}, {1, 1, 260}});
+  const Group group{.prompt = Tokens(t.cycle({70, 35})), .completions = {{Tokens(5)}}};
+  const std::array groups = {&group};
+  const MicroBatch batch(groups, true, {.chunk_rows = 1024});
+  const TokenRows& rows = batch.chunks.front().rows;
+  const Tensor q = t.input(rows.size(), shape.heads * shape.head_dim);
+  const Tensor k = t.input(rows.size(), shape.head_dim);
+  const Tensor v = t.input(rows.size(), shape.head_dim);
+  t.device.upload(std::array{math::kInfinity}, v.slice({14, 15}).elements({3, 4}));
+  const Attention attention{.q = q,
+                            .cache = {t.poisoned(batch.pages, shape.page_floats()), shape},
+                            .tiles = rows.tiles,
+                            .scale = 0.1F,
+                            .window = 9,
+                            .y = t.poisoned_like(q),
+                            .softmax = t.poisoned(q.rows(), 2 * shape.heads)};
+  const AttentionGradients grads{t.input(q.rows(), q.cols()), rows.spans, t.poisoned_like(q),
+                                 t.input(k.rows(), k.cols()), t.input(k.rows(), k.cols())};
+  t.device.store_kv(k, v, rows.slots, attention.cache);
+  t.device.attend(attention, Precision::kFloat32);
+  t.device.attend_backward(attention, grads);
+  for (const Tensor& result : {attention.y, attention.softmax, grads.dq, grads.dk, grads.dv}) {
+    t.keep("result", result);
+  }
+}
+
+// More blocks of a row sum than teams, and ids of five digits.
+void large_vocabulary(Trial& t) {
+  Filter filter = t.cycle<Filter>({{}, {.top_k = 66000, .top_p = 0.99, .min_p = 1e-4F}});
+  filter.vocabulary = 70001;
+  std::vector<float> logits = t.values(filter.vocabulary);
+  for (float& logit : logits) logit = std::round(logit);
+  TokenScore score;
+  t.device.sample(t.tensor(logits, filter.vocabulary), filter, std::array{0.97}, {&score, 1});
+  t.keep("score", {static_cast<double>(score.token), score.logprob, score.entropy,
+                   static_cast<double>(static_cast<uint32_t>(score.last_kept))});
+}
+
+void routes_with_nans(Trial& t) {
+  std::vector<float> logits = t.values(6 * 40);
+  for (const int i : {0, 41, 119, 130, 131}) logits[i] = kPoison;
+  std::vector<int32_t> experts(6 * 3);
+  const Routing routing{.scores = RouterScores::kNormalisedSigmoid,
+                        .logits = t.tensor(logits, 40),
+                        .experts = experts,
+                        .weights = t.poisoned(6, 3)};
+  t.device.route(routing, Precision::kFloat32);
+  t.keep("experts", std::vector<double>(experts.begin(), experts.end()));
+  t.keep("weights", routing.weights);
+}
+
+// XXH3 changes its method at 8, 16, 128 and 240 bytes, and has stripes of 64 in blocks of 1024.
+void digests_of_every_length(Trial& t) {
+  const Tensor values = t.input(1, 600);
+  std::vector<Tensor> tensors;
+  for (int64_t size = 1; size < 530; ++size) tensors.push_back(values.elements({3, 3 + size}));
+  for (const Digest& digest : t.device.leaf_digests(tensors)) {
+    const std::string hex = digest.hex();
+    t.keep("digest", std::vector<double>(hex.begin(), hex.end()));
+  }
+}
+
+}  // namespace
+
+std::span<const OpCase> gpu_cases() {
+  static const std::vector<OpCase> kCases = [] {
+    std::vector<OpCase> cases = {{"long_sums", long_sums, 2},
+                                 {"negative_zeros", negative_zeros, 2},
+                                 {"large_tiles", large_tiles, 3},
+                                 {"wide_heads", wide_heads, 2, false},
+                                 {"large_vocabulary", large_vocabulary, 2},
+                                 {"routes_with_nans", routes_with_nans, 1, false},
+                                 {"digests_of_every_length", digests_of_every_length, 1}};
+    cases.insert(cases.end(), op_cases().begin(), op_cases().end());
+    return cases;
+  }();
+  return kCases;
+}
+
+std::string difference_on_cuda(const OpCase& op) {
+  static std::map<std::string, std::vector<std::vector<Result>>> known;
+  std::vector<std::vector<Result>>& expected = known[op.name];
+  const auto reference = make_device("reference", 1);
+  const auto cuda = make_device("cuda", 1);
+  for (int64_t variant = 0; variant < op.variants; ++variant) {
+    if (variant == std::ssize(expected)) expected.push_back(op.run(*reference, variant));
+    const std::string difference = first_difference(expected[variant], op.run(*cuda, variant));
+    if (!difference.empty()) return fmt::format("{}, variant {}: {}", op.name, variant, difference);
+  }
+  return "";
+}
+
+}  // namespace zerodrift::test
