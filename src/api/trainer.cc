@@ -44,6 +44,7 @@ struct Trainer::State {
     agree(all, [&] {
       layout.emplace(make_plan(model_folder, rank, ranks->size(), ranks->local_size()));
     });
+    check_models_agree(all, engine->model);
     const WorkLimits limits = common_limits(all, *layout, plan.limits, plan.activations);
     agree(all, [&] {
       load({[&](ParameterId id) { return layout->owner(id) == rank; },

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "io/options_json.h"
+#include "kernels/contract.h"
 
 namespace zerodrift {
 
@@ -45,6 +46,19 @@ void check_ranks_agree(const Team& all, const Options& options, const std::strin
   }
 }
 
+void check_models_agree(const Team& all, const Model& model) {
+  const Bytes own = encode(json_line(parse_json(model.config_text(), "config.json")),
+                           model.spec().eos_tokens, model.parameters().size(), kNumericsVersion);
+  const std::vector<Bytes> answers = all.all_gather(own);
+  for (size_t rank = 1; rank < answers.size(); ++rank) {
+    if (answers[rank] == answers[0]) continue;
+    fail(
+        "the model differs between ranks: rank {} has another config.json, generation_config.json, "
+        "adapter or version of zerodrift than rank 0",
+        rank);
+  }
+}
+
 WorkLimits common_limits(const Team& all, const RankLayout& layout, const WorkLimits& own,
                          int64_t own_bytes) {
   const std::vector<Bytes> answers = all.all_gather(encode(own, own_bytes));
@@ -54,7 +68,11 @@ WorkLimits common_limits(const Team& all, const RankLayout& layout, const WorkLi
     const auto other = decode<WorkLimits, int64_t>(answers[rank]);
     if (std::get<1>(other) < std::get<1>(best)) best = other;
   }
-  return std::get<0>(best);
+  // How many sequences run at once is each rank's own affair, and depends on its own memory.
+  WorkLimits limits = std::get<0>(best);
+  limits.running_sequences = own.running_sequences;
+  limits.kv_pages = own.kv_pages;
+  return limits;
 }
 
 }  // namespace zerodrift

@@ -23,6 +23,9 @@ struct Job {
 // Throws InputError on every rank, naming what differs, unless all have the same options and data.
 void check_ranks_agree(const Team& all, const Options& options, const std::string& data_digest);
 
+// The same for the model's config. Its weights are compared once they are loaded.
+void check_models_agree(const Team& all, const Model& model);
+
 // Learners must cut their work alike, so all take the limits that need least memory.
 WorkLimits common_limits(const Team& all, const RankLayout& layout, const WorkLimits& own,
                          int64_t own_bytes);
