@@ -138,6 +138,7 @@ void Policy::apply_weight_update(int64_t version,
 void Policy::save(const std::filesystem::path& folder, const std::string& dtype, bool merge) const {
   const bool bfloat16 = precision_of(dtype) == Precision::kBfloat16;
   state_->together("save", [&] {
+    if (state_->job) state_->job->director.check_published();
     state_->store->save(folder, bfloat16, merge);
     return true;
   });

@@ -18,6 +18,8 @@ class Director : public Crew {
   // the master on this rank read what other ranks own.
   void take_stock();
   void begin_run(std::function<void(const std::string&)> on_notice);
+  // Throws RunError after a failed publication, when the master weights belong to no version.
+  void check_published() const;
 
   Rollout generate(const Options& options, std::span<const Group> prompts, Stream stream);
   std::vector<GroupScores> score(const Filter& filter, std::span<const Group> groups,
@@ -39,7 +41,6 @@ class Director : public Crew {
   double norm(const std::vector<Bytes>& answers, const char* what) const;
   Digest adopt(const std::vector<Bytes>& answers);
   int64_t publish(int64_t version, Digest digest);
-  void check_published() const;
 
   ChainOfCommand& command_;
   const RankLayout& layout_;

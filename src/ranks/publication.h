@@ -8,8 +8,8 @@
 
 namespace zerodrift {
 
-// Holds the samplers' claims, by rank, against the master's digests. In each replica, every
-// expert's projection must be claimed exactly once, and every other tensor once by each rank.
+// Holds the samplers' claims, by rank, against the master's digests. Each must claim once every
+// tensor that it samples with, and no other, so a replica claims each expert slice exactly once.
 // Returns the expert slices verified in a replica. Throws RunError, naming the tensor at fault.
 int64_t verify_claims(std::span<const Claims> claims, const RankLayout& layout,
                       const Parameters& parameters, const Master& master);
