@@ -6,7 +6,7 @@
 namespace zerodrift {
 namespace {
 
-enum class Status : uint8_t { kFine, kBadInput, kFailed };
+enum class Status : uint8_t { kFine, kBadInput, kDrift, kFailed };
 
 // A result, or an error, in a form that travels. `thrown` receives the error itself.
 Bytes capture(const std::function<Bytes()>& body, std::exception_ptr* thrown = nullptr) {
@@ -18,6 +18,8 @@ Bytes capture(const std::function<Bytes()>& body, std::exception_ptr* thrown = n
     return encode(Status::kFine, std::string(), body());
   } catch (const InputError& error) {
     return failure(Status::kBadInput, error.what());
+  } catch (const DriftError& error) {
+    return failure(Status::kDrift, error.what());
   } catch (const std::exception& error) {
     return failure(Status::kFailed, error.what());
   }
@@ -28,6 +30,7 @@ Bytes release(const Bytes& outcome, int64_t rank) {
   auto [status, message, result] = decode<Status, std::string, Bytes>(outcome);
   if (rank >= 0) message = fmt::format("on rank {}: {}", rank, message);
   if (status == Status::kBadInput) throw InputError(message);
+  if (status == Status::kDrift) throw DriftError(message);
   if (status == Status::kFailed) throw RunError(message);
   return result;
 }
@@ -46,7 +49,7 @@ void agree(const Team& team, const std::function<void()>& body) {
 Bytes ChainOfCommand::outcome_of(Order order, std::span<const std::byte> arguments) {
   std::exception_ptr thrown;
   Bytes outcome = capture([&] { return rank_.execute(order, arguments); }, &thrown);
-  if (thrown && order <= Order::kStage) {
+  if (thrown && rank_.needs_others(order)) {
     communicator_.abort(std::get<1>(decode<Status, std::string, Bytes>(outcome)));
   }
   return outcome;

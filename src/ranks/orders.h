@@ -11,12 +11,12 @@
 namespace zerodrift {
 
 enum class Order : uint8_t {
-  // These talk among the ranks, so a failure in one ends the job.
+  // These may talk among the ranks.
   kSample,
   kScore,
   kLearn,
   kStage,  // bring the next version to the samplers, beside the live one
-  // A failure in these is an answer like any other.
+  // These never do.
   kSwitch,
   kLoaded,
   kBeginRun,

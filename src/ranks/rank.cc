@@ -181,6 +181,10 @@ Claims Rank::restore(const Path& folder) {
   return own_claims();
 }
 
+bool Rank::needs_others(Order order) const {
+  return order == Order::kSample ? sampler_experts_.has_value() : order <= Order::kStage;
+}
+
 Bytes Rank::execute(Order order, std::span<const std::byte> arguments) {
   switch (order) {
     case Order::kSample:

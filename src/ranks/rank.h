@@ -21,6 +21,8 @@ class Rank {
        const Options& options, const WorkLimits& limits, SamplerPlan plan_sampler);
 
   Bytes execute(Order order, std::span<const std::byte> arguments);
+  // Whether other ranks wait for this one during the order, so that a failure must end the job.
+  bool needs_others(Order order) const;
 
  private:
   class Colleagues;
