@@ -19,6 +19,7 @@ using std::chrono::seconds;
 
 constexpr int kDataTag = 0;
 constexpr int kLeavingTag = 1;
+constexpr int kPatientSightings = 8;
 constexpr size_t kLargestMessage = size_t{1} << 30;  // MPI counts in int
 
 class MpiCommunicator : public Communicator {
@@ -75,6 +76,8 @@ class MpiCommunicator : public Communicator {
   void wait() {
     std::vector<int> finished(requests_.size());
     auto progressed = Clock::now();
+    auto checked = progressed;
+    int departures_seen = 0;
     auto left = static_cast<int>(requests_.size());
     while (left > 0) {
       int count = 0;
@@ -88,20 +91,30 @@ class MpiCommunicator : public Communicator {
       } else {
         std::this_thread::sleep_for(std::min<Clock::duration>(idle / 64, microseconds(1000)));
       }
-      if (idle > seconds(5)) check_peers();
+      if (Clock::now() - std::max(checked, progressed) > seconds(1)) {
+        checked = Clock::now();
+        check_peers(departures_seen);
+      }
     }
   }
 
-  // A rank that ends its script early would otherwise leave us waiting for ever.
-  void check_peers() {
+  bool has_left(int peer) const {
+    int leaving = 0;
+    MPI_Iprobe(peer, kLeavingTag, comm_, &leaving, MPI_STATUS_IGNORE);
+    return leaving != 0;
+  }
+
+  // A rank that ends its script early would otherwise leave us waiting for ever. One sighting is
+  // not enough, since its last message may have arrived together with its farewell. The first rank
+  // that remains gives up soonest, so that the job ends with one message.
+  void check_peers(int& sightings) {
     for (size_t i = 0; i < requests_.size(); ++i) {
-      int leaving = 0;
-      if (requests_[i] == MPI_REQUEST_NULL) continue;
-      MPI_Iprobe(peers_[i], kLeavingTag, comm_, &leaving, MPI_STATUS_IGNORE);
-      if (leaving != 0) {
-        abort("rank " + std::to_string(peers_[i]) +
-              " has ended while it is still needed; every rank must make the same calls");
-      }
+      if (requests_[i] == MPI_REQUEST_NULL || !has_left(peers_[i])) continue;
+      int first = 0;
+      while (first < rank_ && has_left(first)) ++first;
+      if (++sightings < (first == rank_ ? 2 : kPatientSightings)) return;
+      abort("rank " + std::to_string(peers_[i]) +
+            " has ended while it is still needed; every rank must make the same calls");
     }
   }
 
