@@ -26,7 +26,7 @@ from zerodrift.training.callbacks import Callbacks
 from zerodrift.training.history import Evaluations
 from zerodrift.training.launchers import refuse_torch_launchers
 from zerodrift.training.progress import show_evaluation
-from zerodrift.training.ranks import is_first_rank, together
+from zerodrift.training.ranks import delay_tracebacks, is_first_rank, shared_errors, together
 from zerodrift.training.session import Run, Session
 from zerodrift.training.sinks import choose_sinks
 from zerodrift.training.state import TrainerState, TrainOutput
@@ -72,6 +72,7 @@ class GRPOTrainer:
         peft_config: Any = None,
         **unsupported: Any,
     ) -> None:
+        delay_tracebacks()
         refuse_torch_launchers()
         _refuse_arguments(unsupported)
         if train_dataset is None:
@@ -116,9 +117,14 @@ class GRPOTrainer:
         options = dict(self._model.options)
         if settings["save_strategy"] != "steps":
             options["save_steps"] = epoch_steps if settings["save_strategy"] == "epoch" else 0
-        engine = _engine.Trainer(
-            str(self._model.folder), options, task.prompts, task.digest(), str(own_tokenizer or "")
-        )
+        with shared_errors():
+            engine = _engine.Trainer(
+                str(self._model.folder),
+                options,
+                task.prompts,
+                task.digest(),
+                str(own_tokenizer or ""),
+            )
         self._state.max_steps = engine.total_steps
         cadence = Cadence(settings, engine.total_steps, epoch_steps)
         self._run = Run(
@@ -160,7 +166,8 @@ class GRPOTrainer:
         if resume is None:
             resume = self._args.resume_from_checkpoint or False
         source = resume if isinstance(resume, bool) else os.fspath(resume)
-        output = TrainOutput(**together(self._run.engine, lambda: self._train(source)._asdict()))
+        fields = together(self._run.engine, "train", lambda: self._train(source)._asdict())
+        output = TrainOutput(**fields)
         self._state.global_step = output.global_step
         return output
 
@@ -176,7 +183,7 @@ class GRPOTrainer:
 
     def evaluate(self, eval_dataset: Any = None) -> dict[str, Any]:
         """Mean reward and pass@k of the current weights. It changes nothing about training."""
-        return together(self._run.engine, lambda: self._evaluate(eval_dataset))
+        return together(self._run.engine, "evaluate", lambda: self._evaluate(eval_dataset))
 
     def _evaluate(self, eval_dataset: Any) -> dict[str, Any]:
         own = eval_dataset is None
@@ -216,7 +223,8 @@ class GRPOTrainer:
             raise InputError("push_to_hub() goes to the main branch, with the option hub_token")
         if model_card:
             notice(f"only the model is uploaded, so these are not used: {', '.join(model_card)}")
-        return str(together(self._run.engine, lambda: {"address": self._upload()})["address"])
+        pushed = together(self._run.engine, "push_to_hub", lambda: {"address": self._upload()})
+        return str(pushed["address"])
 
     def _upload(self) -> str:
         # Beside the run, where there is room for a model; it stays there if the upload fails.

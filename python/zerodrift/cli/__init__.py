@@ -6,15 +6,13 @@ import os
 import signal
 import sys
 import threading
-import time
 from collections.abc import Iterator, Sequence
 
 from zerodrift import _engine
 from zerodrift.cli.arguments import parse
 from zerodrift.errors import InputError, RunError
 from zerodrift.terminal import notice, say
-
-_FIRST_RANK_HEAD_START_SECONDS = 3
+from zerodrift.training.ranks import let_first_rank_report
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,25 +25,24 @@ def main(argv: Sequence[str] | None = None) -> int:
             request.run()
         sys.stdout.flush()
     except InputError as error:
-        _report(f"error: {error}")
+        _report(error, f"error: {error}")
         return 2
     except BrokenPipeError:
         # The reader has left, as `head` does. Python flushes again at exit, and would complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (RunError, OSError, MemoryError) as error:
-        _report(f"failed: {str(error) or 'out of memory'}")
+        _report(error, f"failed: {str(error) or 'out of memory'}")
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return 0
 
 
-def _report(text: str) -> None:
-    """One message a job: if the first rank fails too, the launcher ends the others as they wait."""
+def _report(error: BaseException, text: str) -> None:
     notice(text)
     if rank := _engine.launched_rank():
-        time.sleep(_FIRST_RANK_HEAD_START_SECONDS)
+        let_first_rank_report(error)
         say(f"zerodrift: rank {rank}: {text}")
 
 

@@ -9,6 +9,7 @@ from zerodrift.cli.commands import Request
 from zerodrift.config import GRPOConfig
 from zerodrift.terminal import notice, say
 from zerodrift.trainer import GRPOTrainer
+from zerodrift.training.ranks import is_first_rank
 
 _HELD_OUT = 500
 
@@ -20,14 +21,22 @@ def run(request: Request) -> None:
             options["output_dir"] = cleanup.enter_context(tempfile.TemporaryDirectory())
             cleanup.push(_say_if_unfinished)
         args = GRPOConfig(**options)
-        model = toy.write_model(Path(args.output_dir) / "untrained")
+        # Ranks that wrote the same files at once would read each other's halves.
+        folder = args.output_dir
+        if not is_first_rank():
+            folder = cleanup.enter_context(tempfile.TemporaryDirectory())
+        model = toy.write_model(Path(folder) / "untrained")
         rows = toy.rows()
         held_out, training = rows[:_HELD_OUT], rows[_HELD_OUT:]
         trainer = GRPOTrainer(model, [toy.correct, toy.ends], args, training, held_out)
-        say(f"A random model learns to answer prompts like {rows[0]['prompt']} with the top digit.")
+        if is_first_rank():
+            example = rows[0]["prompt"]
+            say(f"A random model learns to answer prompts like {example} with the top digit.")
         before = trainer.evaluate()["eval_pass@1"]
         digest = trainer.train().metrics["weights_digest"]
         after = trainer.evaluate()["eval_pass@1"]
+    if not is_first_rank():
+        return
     print(f"held-out accuracy before: {before:.1%}")
     print(f"held-out accuracy after:  {after:.1%}")
     print(f"weights digest:           {digest}")

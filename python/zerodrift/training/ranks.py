@@ -1,10 +1,21 @@
 """Under mpirun every rank runs the user's script, but only the first runs the user's functions."""
 
-from collections.abc import Callable
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+from types import TracebackType
 from typing import Any
 
 from zerodrift import _engine
+from zerodrift.errors import InputError
 from zerodrift.training.relay import handling_stop_signals
+
+# How long another rank holds an error back. The first is sure to report a shared one, though it may
+# have logs to close before it exits.
+_OWN_ERROR_SECONDS = 3
+_SHARED_ERROR_SECONDS = 30
+_SHARED = "_zerodrift_on_every_rank"
 
 
 def is_first_rank() -> bool:
@@ -12,18 +23,53 @@ def is_first_rank() -> bool:
     return _engine.launched_rank() == 0
 
 
-def together(engine: _engine.Trainer, lead: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """Runs `lead` on the first rank, while the others serve it. All get its result or its error."""
+@contextlib.contextmanager
+def shared_errors() -> Iterator[None]:
+    """Surrounds a call whose errors reach every rank."""
+    try:
+        yield
+    except Exception as error:
+        vars(error)[_SHARED] = True
+        raise
+
+
+def let_first_rank_report(error: BaseException) -> None:
+    """One message a job: if the first rank fails too, the launcher ends the others as they wait."""
     if not is_first_rank():
-        # The first rank hears the same signal, and needs the others for its checkpoint.
-        with handling_stop_signals(lambda _: None):
-            return engine.together(lead)
-    # The result that travels is JSON, which has no NaN; this rank keeps its own.
+        time.sleep(_SHARED_ERROR_SECONDS if _SHARED in vars(error) else _OWN_ERROR_SECONDS)
+
+
+def delay_tracebacks() -> None:
+    previous = sys.excepthook
+
+    def delayed(kind: type[BaseException], error: BaseException, at: TracebackType | None) -> None:
+        let_first_rank_report(error)
+        previous(kind, error, at)
+
+    if not is_first_rank() and getattr(previous, "__module__", None) != __name__:
+        sys.excepthook = delayed
+
+
+def together(
+    engine: _engine.Trainer, name: str, lead: Callable[[], dict[str, Any]]
+) -> dict[str, Any]:
+    """Runs `lead` on the first rank, while the others serve it. All get its result or its error."""
+    # The result that travels is JSON, which has no NaN; the first rank keeps its own.
     own: dict[str, Any] = {}
 
     def keep() -> dict[str, Any]:
         own.update(lead())
-        return own
+        return {"name": name, "result": own}
 
-    engine.together(keep)
-    return own
+    if is_first_rank():
+        engine.together(keep)
+        return own
+    # The first rank hears the same signal, and needs the others for its checkpoint.
+    with handling_stop_signals(lambda _: None), shared_errors():
+        answer = engine.together(keep)
+    if answer["name"] != name:
+        raise InputError(
+            f"rank {_engine.launched_rank()} called {name} while rank 0 called {answer['name']}; "
+            "every rank must make the same calls"
+        )
+    return dict(answer["result"])
