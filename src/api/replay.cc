@@ -97,13 +97,30 @@ Options replay_options(const RunRecord& record, const Json& layout) {
   return options_from_json(values);
 }
 
-RolloutSource logged_source(const LogReader& logs, const Options& options) {
-  const auto prompts = [&logs](int64_t batch) { return logs.batch(batch).groups; };
+// None if the log holds only a part of the batch, as it may after a kill.
+std::vector<Group> logged_prompts(const LogReader& logs, int64_t batch, const Workload& work,
+                                  const ModelSpec& spec) {
+  std::vector<Group> groups = logs.batch(batch).groups;
+  if (std::ssize(groups) != work.sampled_groups) return {};
+  for (const Group& group : groups) {
+    const std::string what = fmt::format("the prompt of row {} in {}", group.row, kRolloutsLog);
+    check_prompt(group.prompt, spec, what);
+    if (std::ssize(group.prompt) > work.prompt_length) {
+      fail("{} has {} tokens, but run.json says that the longest has {}", what, group.prompt.size(),
+           work.prompt_length);
+    }
+  }
+  return groups;
+}
+
+RolloutSource logged_source(const LogReader& logs, const Options& options, const Workload& work,
+                            const ModelSpec& spec) {
+  const auto prompts = [&](int64_t batch) { return logged_prompts(logs, batch, work, spec); };
   const auto reward = [&logs, schedule = RolloutSchedule(options)](const Rollout& rollout,
                                                                    int64_t step) {
     const LoggedBatch logged = logs.batch(schedule.batch_of(step));
-    if (logged.groups.empty())
-      fail<RunError>("rollouts.jsonl has no rollouts for step {}", step + 1);
+    if (rollout.groups.empty())
+      fail<RunError>("rollouts.jsonl lacks rollouts of step {}", step + 1);
     if (const auto parting = compare_groups(rollout.groups, logged.groups)) {
       fail<RunError>("the replay's {} part from the run's at step {}: {}", parting->what, step + 1,
                      parting->detail);
@@ -121,6 +138,10 @@ int64_t verify_run(const Replay& replay) {
   const Options options = replay_options(record, replay.options);
   const LogReader logs(replay.run_folder);
   if (logs.digests().empty()) fail("'{}' has no steps to verify", replay.run_folder.string());
+  if (const int64_t last = logs.digests().rbegin()->first; last > record.length.total()) {
+    fail("{} has a step {}, but run.json ends the run at step {}", kMetricsLog, last,
+         record.length.total());
+  }
   std::optional<Checkpoint> checkpoint;
   if (!replay.checkpoint.empty()) checkpoint = Checkpoint::open(replay.checkpoint);
 
@@ -129,8 +150,9 @@ int64_t verify_run(const Replay& replay) {
   const bool needs_original = !checkpoint || options.beta != 0 || moved;
   const Path original = replay.model_folder.empty() ? record.model_folder : replay.model_folder;
   Engine engine(needs_original ? original : replay.checkpoint, options);
-  const MemoryPlan plan =
-      engine.planner.training(options, training_workload(options, record.longest_prompt));
+  check_training_options(options, engine.model.spec());
+  const Workload work = training_workload(options, record.longest_prompt);
+  const MemoryPlan plan = engine.planner.training(options, work);
   plan.enforce(*engine.device);
   engine.load(options, true);
   PolicyStore& policy = *engine.store;
@@ -141,8 +163,8 @@ int64_t verify_run(const Replay& replay) {
   const Snapshot reference = options.beta != 0 ? *policy.snapshot() : Snapshot();
 
   const StopFlag never;
-  Stepper stepper({policy, options, plan.limits, &reference, never}, logged_source(logs, options),
-                  record.length);
+  Stepper stepper({policy, options, plan.limits, &reference, never},
+                  logged_source(logs, options, work, engine.model.spec()), record.length);
   if (checkpoint) {
     checkpoint->load(stepper);
     stepper.forget_rewards();
