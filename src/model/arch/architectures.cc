@@ -45,6 +45,9 @@ ModelSpec read_architecture(const ConfigReader& config) {
 }
 
 void check_heads(const ConfigReader& config, const HeadShape& heads, int64_t rope_step) {
+  if (heads.heads > 4096) {
+    config.refuse(fmt::format("num_attention_heads is {}, but must be at most 4096", heads.heads));
+  }
   if (heads.heads % heads.kv_heads != 0) {
     config.refuse(fmt::format("num_key_value_heads ({}) must divide num_attention_heads ({})",
                               heads.kv_heads, heads.heads));

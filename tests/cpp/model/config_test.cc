@@ -84,6 +84,7 @@ TEST(Config, SnowballsRelativesAreRefused) {
 TEST(Config, SizesThatDoNotFitTogetherAreRefused) {
   expect_refused({
       {"llama", R"({"num_key_value_heads": 3})", {"must divide"}},
+      {"qwen3", R"({"num_attention_heads": 1073741824})", {"num_attention_heads", "at most"}},
       {"llama", R"({"head_dim": 7})", {"head_dim is 7"}},
       {"grug_moe", R"({"head_dim": 6})", {"multiple of 4"}},
       {"llama", R"({"vocab_size": null})", {"vocab_size is missing"}},
