@@ -7,7 +7,6 @@ namespace zerodrift {
 Json describe_plan(const Path& model_folder, const Options& options, int64_t prompt_length,
                    int64_t ranks) {
   if (ranks < 1 || ranks > 65536) fail("ranks is {}, but must be from 1 to 65536", ranks);
-  if (prompt_length < 1) fail("the prompt length is {}, but must be at least 1", prompt_length);
   const Engine engine(model_folder, options);
   check_training_options(options, engine.model.spec());
   const RankLayout layout(engine.model, options, ranks);

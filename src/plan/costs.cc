@@ -30,6 +30,9 @@ class Probe {
 
   LayerContext context() const { return {rows_, rope_table_, keys_}; }
 
+  // The most that any stage measured so far has held at once.
+  int64_t most_tensors() const { return device_.most_buffers() - device_.buffers(); }
+
   // With `in_place`, the output becomes its own gradient.
   template <class Stage, class Run>
   Stage measure(const Run& run, bool in_place = false) {
@@ -66,14 +69,23 @@ class Probe {
   LayerKeys keys_;
 };
 
+int64_t aligned(int64_t bytes) { return round_up(bytes, Arena::kAlignment); }
+
+// The most pages that prompts up to `longest` take, with sequences that each feed `fed` tokens
+// more. A prompt that all but fills its last page can leave each sequence one page more.
+int64_t most_pages(int64_t longest, int64_t fed, int64_t prompts, int64_t sequences) {
+  const auto pages = [&](int64_t length) {
+    const int64_t own = fed == 0 ? 0 : ceil_div(length % kPageSize + fed, kPageSize);
+    return prompts * ceil_div(length, kPageSize) + sequences * own;
+  };
+  return std::max(pages(longest),
+                  longest < kPageSize ? 0 : pages(longest - longest % kPageSize - 1));
+}
+
 }  // namespace
 
-int64_t Workload::pages(int64_t sequences_of_a_group) const {
-  // A shorter prompt can leave its completions one page more, and the learner may feed one token
-  // more than the sampler.
-  const int64_t own =
-      ceil_div(std::min(prompt_length, kPageSize - 1) + completion_length, kPageSize);
-  return ceil_div(prompt_length, kPageSize) + sequences_of_a_group * own;
+int64_t Workload::sampler_pages(int64_t prompts, int64_t sequences) const {
+  return most_pages(prompt_length, completion_length - 1, prompts, sequences);
 }
 
 Costs::Costs(const Model& model)
@@ -90,10 +102,12 @@ Costs::Costs(const Model& model)
   }
   head_ = probe.measure<Stage>(
       [&](const Pass& pass, const Var& x) { return model.logits(pass, x); }, true);
+  padding_ = probe.most_tensors() * Arena::kAlignment;
   for (ParameterId id = 0; id < std::ssize(model.parameters()); ++id) {
     const Parameter& parameter = model.parameters()[id];
     if (!parameter.trained || (id == model.embedding() && id != model.head())) continue;
-    (parameter.layer >= 0 ? layers_[parameter.layer] : head_).trained += parameter.size() * kFloat;
+    (parameter.layer >= 0 ? layers_[parameter.layer] : head_).trained +=
+        aligned(parameter.size() * kFloat);
   }
 }
 
@@ -111,15 +125,17 @@ struct Costs::Sizes {
 
 Costs::Sizes Costs::sizes(const Workload& work, const WorkLimits& limits) const {
   const int64_t groups = std::min(limits.merged_groups, work.groups);
-  const int64_t rows =
-      std::max(work.group_rows(), std::min(groups * work.group_rows(), limits.chunk_rows));
-  const int64_t tokens = std::min(rows, groups * work.group_tokens());
+  const bool feeds_last = work.balanced && model_.spec().moe.router.experts > 0;
+  const int64_t fed = work.completion_length - (feeds_last ? 0 : 1);
+  const int64_t group_rows = work.prompt_length + work.generations * fed;
+  const int64_t rows = std::max(group_rows, std::min(groups * group_rows, limits.chunk_rows));
+  const int64_t tokens = std::min(rows + groups * work.generations, groups * work.group_tokens());
   return {.rows = rows,
           .chunk_rows = std::min(rows, limits.chunk_rows),
           .tokens = tokens,
           .head_rows = std::min(tokens, limits.head_rows),
-          .stream = rows * row_bytes_,
-          .keys = groups * work.pages(work.generations) * page_bytes_,
+          .stream = aligned(rows * row_bytes_),
+          .keys = groups * most_pages(work.prompt_length, fed, 1, work.generations) * page_bytes_,
           .rope = (work.prompt_length + work.completion_length) * rope_bytes_,
           .split = rows > limits.chunk_rows};
 }
@@ -143,9 +159,11 @@ int64_t Costs::widest_forward(int64_t team) const {
 int64_t Costs::learning(const Workload& work, const WorkLimits& limits) const {
   const Sizes s = sizes(work, limits);
   const int64_t key_gradients = s.rows * page_bytes_ / kPageSize;
-  // A split group carries a partial and an open chain, and keeps the stream's gradient whole.
+  // A split group carries an open chain, and a partial once a chain is full. It also keeps the
+  // stream's gradient whole.
+  const int64_t carries = work.sharded || s.rows > kChainLength ? 2 : 1;
   const auto splitting = [&](const Stage& stage) {
-    if (s.split) return 2 * stage.trained + s.stream;
+    if (s.split) return carries * stage.trained + s.stream;
     return work.sharded ? stage.trained : 0;
   };
 
@@ -170,14 +188,17 @@ int64_t Costs::learning(const Workload& work, const WorkLimits& limits) const {
   }
   const int64_t head =
       s.tokens * row_bytes_ + s.head_rows * (row_bytes_ + head_.backward) + carried;
-  return s.rope + std::max(peak, kept + s.stream + head);
+  // Any two neighbouring chunks have more rows than the limit.
+  const int64_t chunks = s.split ? 2 * s.rows / s.chunk_rows + 1 : 1;
+  const int64_t tapes = chunks * std::min(limits.taped_layers, model_.layers());
+  return s.rope + std::max(peak, kept + s.stream + head) + (tapes + 1) * padding_;
 }
 
 int64_t Costs::scoring(const Workload& work, const WorkLimits& limits) const {
   const Sizes s = sizes(work, limits);
   const int64_t layer =
       s.keys + s.chunk_rows * widest_forward(work.learner_team) + (s.split ? s.stream : 0);
-  return s.rope + s.stream + std::max(layer, s.head_rows * (row_bytes_ + head_.forward));
+  return s.rope + s.stream + padding_ + std::max(layer, s.head_rows * (row_bytes_ + head_.forward));
 }
 
 int64_t Costs::sampling(const Workload& work, const WorkLimits& limits) const {
@@ -187,8 +208,9 @@ int64_t Costs::sampling(const Workload& work, const WorkLimits& limits) const {
       std::min(limits.chunk_rows, std::max(running, work.sampled_groups * work.prompt_length));
   const int64_t layer = rows * (row_bytes_ + widest_forward(work.sampler_team));
   const int64_t head = std::min(running, limits.head_rows) * (row_bytes_ + head_.forward);
-  const int64_t last_rows = (running + std::min(running + 1, work.sampled_groups)) * row_bytes_;
-  return (work.prompt_length + work.completion_length) * rope_bytes_ + last_rows +
+  const int64_t last_rows =
+      (running + std::min(running + 1, work.sampled_groups)) * aligned(row_bytes_);
+  return (work.prompt_length + work.completion_length) * rope_bytes_ + last_rows + padding_ +
          std::max(layer, head);
 }
 

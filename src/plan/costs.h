@@ -17,6 +17,7 @@ struct Workload {
   int64_t groups = 1;          // in one update, or one call to score
   int64_t sampled_groups = 1;  // in one rollout
   bool narrow = false;         // BF16 mode
+  bool balanced = true;        // routers may have a balance loss, which sees every last token too
   // Among ranks: whether partials wait to be sent, and how many ranks' rows may all reach one's
   // experts, in the learner and in the sampler.
   bool sharded = false;
@@ -25,7 +26,7 @@ struct Workload {
 
   int64_t group_tokens() const { return generations * completion_length; }
   int64_t group_rows() const { return prompt_length + group_tokens(); }
-  int64_t pages(int64_t sequences_of_a_group) const;
+  int64_t sampler_pages(int64_t prompts, int64_t sequences) const;
 };
 
 // The device memory that work takes under given limits, in bytes. What a row costs is measured, by
@@ -59,6 +60,7 @@ class Costs {
   int64_t row_bytes_;   // of the residual stream
   int64_t page_bytes_;  // in one layer
   int64_t rope_bytes_;  // per position
+  int64_t padding_;     // the most that alignment adds to one stage's tensors
   Stage entry_;
   std::vector<Stage> layers_;
   Stage head_;

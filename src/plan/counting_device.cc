@@ -7,7 +7,11 @@ namespace zerodrift {
 Buffer CountingDevice::allocate(int64_t bytes) {
   use_.live += bytes;
   use_.peak = std::max(use_.peak, use_.live);
-  return {&nowhere_, [this, bytes](std::byte*) { use_.live -= bytes; }};
+  most_buffers_ = std::max(most_buffers_, ++buffers_);
+  return {&nowhere_, [this, bytes](std::byte*) {
+            use_.live -= bytes;
+            --buffers_;
+          }};
 }
 
 std::string CountingDevice::name() const { return "counting"; }

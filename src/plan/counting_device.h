@@ -15,6 +15,9 @@ class CountingDevice : public Device {
   void limit_memory(int64_t /*bytes*/) override {}
   MemoryUse memory_use() const override { return use_; }
   void reset_peak() { use_.peak = use_.live; }
+  // The most that were ever live at once.
+  int64_t most_buffers() const { return most_buffers_; }
+  int64_t buffers() const { return buffers_; }
   void upload(std::span<const float> /*from*/, const Tensor& /*to*/) override {}
   void download(const Tensor& /*from*/, std::span<float> /*to*/) override {}
   void copy(const Tensor& /*from*/, const Tensor& /*to*/) override {}
@@ -24,6 +27,8 @@ class CountingDevice : public Device {
 
  private:
   MemoryUse use_;
+  int64_t buffers_ = 0;
+  int64_t most_buffers_ = 0;
   std::byte nowhere_{};
 };
 

@@ -11,6 +11,7 @@ namespace zerodrift {
 namespace {
 
 constexpr int64_t kMiB = int64_t{1} << 20;
+constexpr int64_t kLongestPrompt = int64_t{1} << 24;
 
 // For Python, the tokenizer and the data: this much, or what the process holds and some growth.
 constexpr int64_t kLeastAllowance = 256 * kMiB;
@@ -81,12 +82,16 @@ void MemoryPlan::enforce(Device& device) const {
 }
 
 Workload training_workload(const Options& options, int64_t prompt_length) {
-  return {prompt_length,
-          options.max_completion_length,
-          options.num_generations,
-          options.prompts_per_step,
-          options.prompts_per_step * options.rollout_slices,
-          options.dtype == "bfloat16"};
+  if (prompt_length < 1 || prompt_length > kLongestPrompt) {
+    fail("the prompt length is {}, but must be from 1 to {}", prompt_length, kLongestPrompt);
+  }
+  return {.prompt_length = prompt_length,
+          .completion_length = options.max_completion_length,
+          .generations = options.num_generations,
+          .groups = options.prompts_per_step,
+          .sampled_groups = options.prompts_per_step * options.rollout_slices,
+          .narrow = options.dtype == "bfloat16",
+          .balanced = options.router_aux_loss_coef != 0};
 }
 
 Workload checked_workload(std::span<const Group> groups, const ModelSpec& spec,
@@ -195,7 +200,7 @@ WorkLimits Planner::fit_sweep(const Options& options, const Workload& work, int6
     if (work.sampled_groups == 0) return costs_.learning(work, limits);
     // The sampler shares these limits, and must fit at least one sequence under them.
     return std::max(costs_.learning(work, limits),
-                    costs_.sampling(work, limits) + costs_.kv_cache(work.pages(1)));
+                    costs_.sampling(work, limits) + costs_.kv_cache(work.sampler_pages(1, 1)));
   };
   std::vector<int64_t> chunks;
   if (options.micro_batch_tokens) {
@@ -246,7 +251,7 @@ void Planner::fit_sampler(const Options& options, const Workload& work, int64_t 
     // The running sequences may straddle one more prompt than they fill.
     const int64_t prompts =
         std::min({ceil_div(sequences, work.generations) + 1, sequences, work.sampled_groups});
-    limits.kv_pages = work.pages(sequences) + (prompts - 1) * work.pages(0);
+    limits.kv_pages = work.sampler_pages(prompts, sequences);
     return costs_.sampling(work, limits) + costs_.kv_cache(limits.kv_pages) <= room;
   };
   int64_t sequences = std::min({options.max_running_sequences.value_or(kUsefulSequences),

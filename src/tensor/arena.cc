@@ -51,13 +51,14 @@ Arena::~Arena() {
 }
 
 Buffer Arena::allocate(int64_t bytes) {
-  const int64_t size = round_up(std::max<int64_t>(bytes, 1), kAlignment) + kGuardBytes;
+  const int64_t counted = round_up(std::max<int64_t>(bytes, 1), kAlignment);
+  const int64_t size = counted + kGuardBytes;
   int64_t offset = 0;
   {
     const std::lock_guard lock(mutex_);
-    if (size > limit_ - use_.live) {
+    if (counted > limit_ - use_.live) {
       fail<RunError>("max_memory leaves {} for tensors; {} are in use and {} more are needed",
-                     format_bytes(limit_), format_bytes(use_.live), format_bytes(size));
+                     format_bytes(limit_), format_bytes(use_.live), format_bytes(counted));
     }
     const auto block = std::find_if(free_.begin(), free_.end(),
                                     [&](const auto& entry) { return entry.second >= size; });
@@ -68,7 +69,7 @@ Buffer Arena::allocate(int64_t bytes) {
     node.key() += size;
     node.mapped() -= size;
     if (node.mapped() > 0) free_.insert(std::move(node));
-    use_.live += size;
+    use_.live += counted;
     use_.peak = std::max(use_.peak, use_.live);
     allow(base_ + offset, bytes);
   }
@@ -99,7 +100,7 @@ void Arena::give_back(Range range) {
 void Arena::release(int64_t offset, int64_t bytes) {
   const std::lock_guard lock(mutex_);
   forbid(base_ + offset, bytes);
-  use_.live -= bytes;
+  use_.live -= bytes - kGuardBytes;
   auto block = free_.emplace(offset, bytes).first;
   if (const auto next = std::next(block); next != free_.end() && offset + bytes == next->first) {
     block->second += next->second;
