@@ -4,3 +4,6 @@ foreach(source IN LISTS benchmark_sources)
   add_executable(bench_${name} ${source})
   target_link_libraries(bench_${name} PRIVATE zerodrift zerodrift_internals ${CMAKE_DL_LIBS})
 endforeach()
+
+# Its FMA loop is written as a multiplication and an addition.
+target_compile_options(bench_limits PRIVATE -ffp-contract=fast)

@@ -27,7 +27,7 @@ using Words = uint64_t __attribute__((vector_size(64)));
 volatile float sink = 0;
 
 // Independent chains in registers: nothing but the FMA units limits it.
-WIDEST_VECTORS __attribute__((optimize("fp-contract=fast"))) void fma_loop(int64_t rounds) {
+WIDEST_VECTORS void fma_loop(int64_t rounds) {
   std::array<Floats, 12> sums{};
   for (size_t i = 0; i < sums.size(); ++i) sums[i] += sink + static_cast<float>(i);
   const Floats factor = Floats{} + 0.5F + sink;

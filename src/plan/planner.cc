@@ -300,10 +300,10 @@ int64_t Planner::stage_transfers(const Options& options, const RankLayout& layou
          std::max(kTransferBytes, widest_parameter());
 }
 
-MemoryPlan Planner::training(const Options& options, const Workload& whole,
-                             const RankLayout& layout, int64_t rank) const {
-  if (layout.size() == 1) return training(options, whole);
-  MemoryPlan plan = start(whole);
+MemoryPlan Planner::training(const Options& options, const Workload& work, const RankLayout& layout,
+                             int64_t rank) const {
+  if (layout.size() == 1) return training(options, work);
+  MemoryPlan plan = start(work);
   int64_t owned = 0;
   int64_t lookups = 0;
   int64_t kept = 0;
@@ -322,18 +322,18 @@ MemoryPlan Planner::training(const Options& options, const Workload& whole,
   add_tensors(plan, "gradients", owned + lookups);
   add_tensors(plan, "moments", 2 * owned);
 
-  Workload work = whole;
-  work.groups = 1;
-  work.sampled_groups =
-      layout.samples(rank) ? ceil_div(whole.sampled_groups, layout.samplers().size()) : 0;
-  work.sharded = true;
-  work.learner_team = layout.learner_parallel();
-  work.sampler_team = layout.sampler_parallel();
+  Workload share = work;
+  share.groups = 1;
+  share.sampled_groups =
+      layout.samples(rank) ? ceil_div(work.sampled_groups, layout.samplers().size()) : 0;
+  share.sharded = true;
+  share.learner_team = layout.learner_parallel();
+  share.sampler_team = layout.sampler_parallel();
   int64_t learning = 0;
   if (layout.learns(rank)) {
     const int64_t transfers = stage_transfers(options, layout, rank);
-    plan.limits = fit_sweep(options, work, room_in(plan) - transfers, true);
-    learning = costs_.learning(work, plan.limits) + transfers;
+    plan.limits = fit_sweep(options, share, room_in(plan) - transfers, true);
+    learning = costs_.learning(share, plan.limits) + transfers;
   } else {
     const int64_t rows =
         round_up(options.micro_batch_tokens.value_or(kUsefulSequences), kQueryTile);
@@ -343,8 +343,8 @@ MemoryPlan Planner::training(const Options& options, const Workload& whole,
     add_work(plan, learning, 0, 0);
     return plan;
   }
-  fit_sampler(options, work, room_in(plan), plan.limits);
-  add_work(plan, learning, costs_.sampling(work, plan.limits),
+  fit_sampler(options, share, room_in(plan), plan.limits);
+  add_work(plan, learning, costs_.sampling(share, plan.limits),
            costs_.kv_cache(plan.limits.kv_pages),
            published + std::max(kTransferBytes, widest_parameter()));
   return plan;

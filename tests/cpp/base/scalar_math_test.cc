@@ -72,7 +72,7 @@ TEST(ScalarMath, PowersAreFarCloserThanTheFloatsThatTheyBecome) {
     return ulps(math::pow(1e6, y), std::pow(Exact{1e6}, Exact{y}));
   };
   const auto adam = [](int64_t step) {
-    return ulps(math::integer_pow(0.999, step), std::pow(Exact{0.999}, Exact(step)));
+    return ulps(math::integer_pow(0.999, step), std::pow(Exact{0.999}, static_cast<Exact>(step)));
   };
   EXPECT_LT(worst<double>(0, 1, rope), 32);
   EXPECT_LT(worst<int64_t>(1, 10'000, adam), 10'000);

@@ -35,7 +35,7 @@ Fiber::Fiber(void (*entry)()) : stack_(std::make_unique_for_overwrite<std::byte[
   std::array<void (*)(), 8> frame{};
   frame[6] = entry;
   own_ = stack_.get() + kStackBytes - sizeof frame;
-  std::memcpy(own_, frame.data(), sizeof frame);
+  std::memcpy(own_, static_cast<const void*>(frame.data()), sizeof frame);
 }
 
 void Fiber::resume() { zerodrift_switch_stacks(&caller_, own_); }

@@ -121,9 +121,9 @@ void large_vocabulary(Trial& t) {
 }
 
 void routes_with_nans(Trial& t) {
-  std::vector<float> logits = t.values(6 * 40);
+  std::vector<float> logits = t.values(int64_t{6} * 40);
   for (const int i : {0, 41, 119, 130, 131}) logits[i] = kPoison;
-  std::vector<int32_t> experts(6 * 3);
+  std::vector<int32_t> experts(size_t{6} * 3);
   const Routing routing{.scores = RouterScores::kNormalisedSigmoid,
                         .logits = t.tensor(logits, 40),
                         .experts = experts,

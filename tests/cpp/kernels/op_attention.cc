@@ -120,9 +120,7 @@ void attend_groups(Trial& t) {
     t.device.store_kv(layer.k.slice(chunk.range), layer.v.slice(chunk.range), chunk.rows.slots,
                       layer.cache);
   }
-  for (auto chunk = batch.chunks.rbegin(); chunk != batch.chunks.rend(); ++chunk) {
-    layer.attend(t, chunk->rows);
-  }
+  for (size_t i = batch.chunks.size(); i-- > 0;) layer.attend(t, batch.chunks[i].rows);
 }
 
 }  // namespace zerodrift::test::ops

@@ -53,7 +53,7 @@ TEST(Storage, FusedExpertsAreTheSameModelAndAreSavedFused) {
   const Altered fused("olmoe", [](Tensors& tensors) {
     for (const int layer : {0, 1}) {
       const std::string prefix = fmt::format("model.layers.{}.mlp.experts.", layer);
-      auto& gate_up = tensors[prefix + "gate_up_proj"] = {{7, 2 * 23, 19}, {}};
+      auto& gate_up = tensors[prefix + "gate_up_proj"] = {{7, int64_t{2} * 23, 19}, {}};
       auto& down = tensors[prefix + "down_proj"] = {{7, 19, 23}, {}};
       for (int expert = 0; expert < 7; ++expert) {
         for (const std::string part : {"gate", "up", "down"}) {
