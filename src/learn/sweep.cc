@@ -22,8 +22,8 @@ Sweep::Sweep(const Runtime& runtime, const MicroBatch& batch, Gradients* gradien
       gradients_(gradients),
       routers_(routers),
       rope_table_(model_.rope_table(device_, batch.positions)),
-      kept_(model_.layers()),
-      output_(forward(kEntry, embedded(), nullptr)) {
+      kept_(model_.layers()) {
+  output_ = forward(kEntry, embedded(), nullptr);
   for (int64_t layer = 0; layer < model_.layers(); ++layer) {
     const bool returns = gradients != nullptr && layer >= model_.lowest_trained_layer();
     output_ = forward(layer, output_, returns ? &kept_[layer] : nullptr);
