@@ -13,7 +13,8 @@ namespace {
 constexpr int64_t kMiB = int64_t{1} << 20;
 constexpr int64_t kLongestPrompt = int64_t{1} << 24;
 
-// For Python, the tokenizer and the data: this much, or what the process holds and some growth.
+// For Python, the tokenizer and the data: this much, or what the process holds and some growth,
+// rounded up so that the next start of the same run most likely plans alike.
 constexpr int64_t kLeastAllowance = 256 * kMiB;
 constexpr int64_t kProcessGrowth = 96 * kMiB;
 // On a GPU: the driver's context and kernels, and what the allocator's pool holds besides tensors.
@@ -123,7 +124,8 @@ Planner::Planner(const Model& model, const Device& device, const Options& option
                                     : stored_in_bfloat16(model, folder)),
       threads_(options.threads.value_or(usable_cpus())),
       gpu_free_(device.own_free_memory()),
-      process_bytes_(std::max(kLeastAllowance, resident_memory() + kProcessGrowth)),
+      process_bytes_(
+          std::max(kLeastAllowance, round_up(resident_memory() + kProcessGrowth, 32 * kMiB))),
       limit_(options.max_memory.value_or(
           gpu_free_.value_or(resident_memory() + free_memory() / processes / 16 * 15))),
       stated_limit_(options.max_memory.has_value()) {

@@ -1,8 +1,10 @@
 """Real processes under mpirun. tests/cpp/ranks covers the layouts; these cover the launch."""
 
 import json
+import os
 import shutil
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -163,7 +165,10 @@ def test_without_the_plugin_only_many_ranks_are_refused(flags, tmp_path):
     package = tmp_path / "site" / "zerodrift"
     shutil.copytree(Path(zerodrift.__file__).parent, package, ignore=lambda *_: [PLUGIN.name])
     words = command_line("train", output_dir=tmp_path / "run", **flags)
-    launch = {"site": package.parent, "OMPI_COMM_WORLD_RANK": "0"}
+    # Without -S, an editable install would lead the import back to the checkout.
+    words = [words[0], "-S", *words[1:]]
+    site = os.pathsep.join([str(package.parent), sysconfig.get_path("purelib")])
+    launch = {"site": site, "OMPI_COMM_WORLD_RANK": "0"}
     refusal = run(words, **launch, OMPI_COMM_WORLD_SIZE="2").refusal()
     assert "one of 2 ranks" in refusal
     assert "install Open MPI" in refusal

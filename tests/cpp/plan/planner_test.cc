@@ -95,7 +95,6 @@ TEST(Plan, UnderEverTighterLimitsHoldsAndChangesNoBit) {
   const Measured free = measure(model, options, 100);
   int64_t smallest = free.peak;
   for (const int64_t percent : {90, 70, 50, 35, 25}) {
-    // The allowance follows what this process holds, which the runs before may have changed.
     const Rig rig(model, options);
     options.max_memory.reset();
     const MemoryPlan roomy =

@@ -182,8 +182,7 @@ TEST(NumericReward, NoiseNeitherEarnsARewardNorHidesALaterAnswer) {
 
 /// The rows of a public dataset that is kept beside the checkout; none if it is absent.
 std::vector<nlohmann::json> read_dataset(const std::string& name) {
-  const auto tests = std::filesystem::absolute(__FILE__).parent_path().parent_path().parent_path();
-  std::ifstream file(tests / "../../shared/data" / name);
+  std::ifstream file(std::filesystem::path(ZERODRIFT_SOURCE_DIR) / "../shared/data" / name);
   std::vector<nlohmann::json> rows;
   for (std::string line; std::getline(file, line);) rows.push_back(nlohmann::json::parse(line));
   return rows;
