@@ -1,18 +1,7 @@
 # The `cuda` device. Without ZERODRIFT_CUDA, not_built.cc takes the place of its sources.
 
 # `pip install` turns it on where a toolkit that the kernels are checked with compiles a program.
-set(cuda_by_default OFF)
-if(SKBUILD AND NOT DEFINED ZERODRIFT_CUDA)
-  include(CheckLanguage)
-  check_language(CUDA)
-  if(CMAKE_CUDA_COMPILER)
-    find_package(CUDAToolkit 13 QUIET)
-    if(CUDAToolkit_FOUND AND CUDAToolkit_VERSION_MAJOR EQUAL 13)
-      set(cuda_by_default ON)
-    endif()
-  endif()
-endif()
-option(ZERODRIFT_CUDA "Build the CUDA kernels" ${cuda_by_default})
+option(ZERODRIFT_CUDA "Build the CUDA kernels" OFF)
 if(NOT ZERODRIFT_CUDA)
   return()
 endif()
