@@ -1,6 +1,5 @@
 # The `cuda` device. Without ZERODRIFT_CUDA, not_built.cc takes the place of its sources.
 
-# `pip install` turns it on where a toolkit that the kernels are checked with compiles a program.
 option(ZERODRIFT_CUDA "Build the CUDA kernels" OFF)
 if(NOT ZERODRIFT_CUDA)
   return()

@@ -34,9 +34,24 @@ ShardedGradients::ShardedGradients(Communicator& communicator, Device& device, c
       courier_(communicator, device) {}
 
 void ShardedGradients::accumulate(std::span<const GradientTerm> terms) {
+  // If no other rank works on an expert, and this call has all of each group's rows for it, the
+  // groups are already here in their order.
+  const bool only_team = layout_.learner_parallel() == learners_.size();
+  const auto is_whole = [&](const GradientTerm& term) {
+    return only_team && parameters_[term.weight].expert >= 0 &&
+           std::ranges::all_of(term.runs, [&](const RowRun& run) {
+             return run.closes_group &&
+                    !partials_.contains({run.source >= 0 ? run.source : rank_, term.weight});
+           });
+  };
+  std::vector<GradientTerm> whole;
   std::vector<OuterSum> sums;
   for (const GradientTerm& term : terms) {
     if (!trains(term.weight)) continue;
+    if (is_whole(term)) {
+      whole.push_back(term);
+      continue;
+    }
     const Parameter& parameter = parameters_[term.weight];
     for (const RowRun& run : term.runs) {
       const std::pair key(run.source >= 0 ? run.source : rank_, term.weight);
@@ -56,6 +71,7 @@ void ShardedGradients::accumulate(std::span<const GradientTerm> terms) {
     }
   }
   if (!sums.empty()) device().outer_sum(sums);
+  Gradients::accumulate(whole);
 }
 
 void ShardedGradients::accumulate_rows(ParameterId table, const Tensor& dy, const RowLists& lists) {
