@@ -6,10 +6,15 @@ if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
 endif()
 project(zerodrift VERSION 0.1.0 LANGUAGES CXX)
 
-option(ZERODRIFT_PYTHON "Build the Python extension" ${SKBUILD})
+# scikit-build-core sets SKBUILD to 2, which option() would read as OFF.
+set(building_wheel OFF)
+if(SKBUILD)
+  set(building_wheel ON)
+endif()
+option(ZERODRIFT_PYTHON "Build the Python extension" ${building_wheel})
 option(ZERODRIFT_TESTS "Build the tests" OFF)
 option(ZERODRIFT_BENCHMARKS "Build the benchmarks" OFF)
-option(ZERODRIFT_UNITY "Compile each folder of src/ as one unit" ${SKBUILD})
+option(ZERODRIFT_UNITY "Compile each folder of src/ as one unit" ${building_wheel})
 set(ZERODRIFT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 set(ZERODRIFT_TEST_SUITES "" CACHE STRING "Keep only the test suites that start with one of these")
 
