@@ -5,9 +5,9 @@
 #include <fmt/core.h>
 
 #include <cmath>
-#include <thread>
 
 #include "api/policy_state.h"
+#include "base/thread_pool.h"
 #include "learn/learner.h"
 #include "sample/sampler.h"
 #include "timing.h"
@@ -38,19 +38,26 @@ WIDEST_VECTORS void fma_loop(int64_t rounds) {
   for (const Floats& sum : sums) sink = sum[0] * 0;
 }
 
-// Several streams keep more reads in flight than one does.
-WIDEST_VECTORS void read_memory(const Words* words, int64_t count) {
+template <int64_t kStreams>
+[[gnu::always_inline]] inline void read_streams(const Words* words, int64_t count) {
+  // An odd length keeps the streams apart in the caches and in the memory's banks.
+  const int64_t length = (count / kStreams - 1) | 1;
   Words all{};
-  for (int64_t i = 0; i < count / 4; ++i) {
-    for (int64_t stream = 0; stream < 4; ++stream) all |= words[stream * (count / 4) + i];
+  for (int64_t i = 0; i < length; ++i) {
+#pragma GCC unroll 16
+    for (int64_t stream = 0; stream < kStreams; ++stream) all |= words[stream * length + i];
   }
   sink = static_cast<float>(all[0] | all[7]);
 }
 
-void on_threads(int threads, const std::function<void(int)>& body) {
-  std::vector<std::jthread> others;
-  for (int thread = 1; thread < threads; ++thread) others.emplace_back(body, thread);
-  body(0);
+// Machines differ in how many streams read fastest, so all of these are tried.
+constexpr std::array kStreamCounts = {1, 2, 4, 8};
+
+WIDEST_VECTORS void read_memory(const Words* words, int64_t count, int streams) {
+  if (streams == 1) read_streams<1>(words, count);
+  if (streams == 2) read_streams<2>(words, count);
+  if (streams == 4) read_streams<4>(words, count);
+  if (streams == 8) read_streams<8>(words, count);
 }
 
 // The model on a device with this many threads.
@@ -106,35 +113,50 @@ class Loaded {
   std::optional<Gradients> gradients_;
 };
 
-void run(const Path& folder, int threads) {
-  Loaded one(folder, 1);
-  Loaded many(folder, threads);
+void measure_scaling(Loaded& one, Loaded& many, ThreadPool& pool) {
   constexpr int64_t kRounds = 400'000'000;
-  const auto scaling =
-      median_seconds({[&] { fma_loop(kRounds); },
-                      [&] { on_threads(threads, [&](int) { fma_loop(kRounds / threads); }); },
-                      [&] { one.sample_and_learn(); }, [&] { many.sample_and_learn(); }},
-                     3);
-  const double machine = scaling[0] / scaling[1];
-  const double ours = scaling[2] / scaling[3];
+  const int threads = pool.threads();
+  const auto seconds = median_seconds(
+      {[&] { fma_loop(kRounds); },
+       [&] { pool.run(threads, [&](int64_t, int) { fma_loop(kRounds / threads); }); },
+       [&] { one.sample_and_learn(); }, [&] { many.sample_and_learn(); }},
+      5);
+  const double machine = seconds[0] / seconds[1];
+  const double ours = seconds[2] / seconds[3];
+  fmt::print("one thread's FMA loop: {:.0f} GFLOP/s\n", 2e-9 * 12 * 16 * kRounds / seconds[0]);
   fmt::print(
       "{} threads over 1: FMA loop {:.2f}x, sampling and learning a group {:.2f}x ({:.0f}%)\n",
       threads, machine, ours, 100 * ours / machine);
+}
 
+void measure_decoding(Loaded& model, ThreadPool& pool) {
   constexpr int64_t kTokens = 32;
-  const Tensor memory = many.device().zeros(1024, int64_t{1} << 18);
-  const int64_t share = memory.size() / 16 / threads;
-  const auto read = [&](int thread) {
-    read_memory(reinterpret_cast<const Words*>(memory.data()) + thread * share, share);
-  };
-  const auto decoding = median_seconds(
-      {[&] { on_threads(threads, read); }, [&] { many.generate(1, 1, kTokens); }}, 7);
-  const double bandwidth = 4e-9 * static_cast<double>(memory.size()) / decoding[0];
-  const double streamed = 1e-9 * many.weight_bytes() * kTokens / decoding[1];
+  const Tensor memory = model.device().zeros(1024, int64_t{1} << 18);
+  const auto* words = reinterpret_cast<const Words*>(memory.data());
+  const int64_t share = memory.size() / 16 / pool.threads();
+  std::vector<std::function<void()>> contenders = {[&] { model.generate(1, 1, kTokens); }};
+  for (const int streams : kStreamCounts) {
+    contenders.emplace_back([&, streams] {
+      pool.run(pool.threads(),
+               [&](int64_t task, int) { read_memory(words + task * share, share, streams); });
+    });
+  }
+  const auto seconds = median_seconds(contenders, 15);
+  const double bandwidth = 4e-9 * static_cast<double>(memory.size()) /
+                           *std::min_element(seconds.begin() + 1, seconds.end());
+  const double streamed = 1e-9 * model.weight_bytes() * kTokens / seconds[0];
   fmt::print(
       "memory read {:.1f} GB/s; one sequence decodes {:.0f} tokens/s, {:.1f} GB/s of weights "
       "({:.0f}%)\n",
-      bandwidth, kTokens / decoding[1], streamed, 100 * streamed / bandwidth);
+      bandwidth, kTokens / seconds[0], streamed, 100 * streamed / bandwidth);
+}
+
+void run(const Path& folder, int threads) {
+  Loaded one(folder, 1);
+  Loaded many(folder, threads);
+  ThreadPool pool(threads);
+  measure_scaling(one, many, pool);
+  measure_decoding(many, pool);
 }
 
 }  // namespace

@@ -3,21 +3,47 @@
 
 constexpr int64_t kOuterRows = 384;  // of a block, whose partial then stays in the L2 cache
 constexpr int64_t kStripRows = 48;   // whole tiles, and whole cache lines of dy
-constexpr int64_t kRowsAhead = 16;
 
-// to[k] = from[rows.end - 1 - k][cols], padded with zeros to whole vectors.
-HWY_INLINE void copy_reversed(const Tensor& from, Range rows, Range cols, View<float> to) {
-  for (int64_t k = 0; k < rows.size(); ++k) {
-    const float* row = from.row(rows.end - 1 - k) + cols.begin;
-    // No hardware prefetcher follows short rows backwards.
-    if (k + kRowsAhead < rows.size())
-      prefetch_rows({row - kRowsAhead * from.cols(), 0}, 1, cols.size());
-    for_vectors({0, cols.size()},
-                [&](int64_t c, int64_t n) { store(load(row + c, n), to.row(k) + c); });
+// A chain's rows of some columns of an operand.
+struct Patch {
+  const Tensor* tensor = nullptr;
+  Range rows;
+  Range cols;
+
+  // to[k] = the row that is k from the end, padded with zeros to whole vectors.
+  HWY_INLINE void copy_reversed(View<float> to) const {
+    for (int64_t k = 0; k < rows.size(); ++k) {
+      const float* row = tensor->row(rows.end - 1 - k) + cols.begin;
+      for_vectors({0, cols.size()},
+                  [&](int64_t c, int64_t n) { store(load(row + c, n), to.row(k) + c); });
+    }
   }
+
+  // No hardware prefetcher follows short rows backwards. So each tile that runs before the copy
+  // fetches one column of cache lines, and takes it off the patch. False if none is left.
+  HWY_INLINE bool fetch_during(Tile<float>& tile) {
+    if (cols.empty() || rows.empty() || !*tensor) return false;
+    tile.ahead = reinterpret_cast<const std::byte*>(tensor->row(rows.end - 1) + cols.begin);
+    tile.ahead_step = -tensor->cols() * int64_t{sizeof(float)};
+    cols.begin += kLineFloats;
+    return true;
+  }
+};
+
+// The operands that one chain of a block begins with.
+struct Opening {
+  Patch dy;
+  Patch x;
+};
+
+Opening opening(const OuterSum& sum, const OutputBlock& block, size_t chain) {
+  const Range rows = sum.chains[chain].rows;
+  return {{&sum.dy, rows, piece(0, kStripRows, block.rows.size()).shifted(block.rows.begin)},
+          {&sum.x, rows, block.cols}};
 }
 
-void outer_block(const OuterSum& sum, const OutputBlock& block, Scratch& scratch) {
+void outer_block(const OuterSum& sum, const OutputBlock& block, const Opening& next_block,
+                 Scratch& scratch) {
   float* panels =
       scratch.floats(kChainLength * (kBlockColumns + kStripRows) + kOuterRows * kBlockColumns);
   float* strip = panels + kChainLength * kBlockColumns;
@@ -30,11 +56,11 @@ void outer_block(const OuterSum& sum, const OutputBlock& block, Scratch& scratch
   const int64_t width = block.cols.size();
   if (!sum.dy) std::fill_n(strip, kChainLength * kStripRows, 1.0F);
 
-  for (const Chain& chain : sum.chains) {
+  for (size_t i = 0; i < sum.chains.size(); ++i) {
+    const Chain& chain = sum.chains[i];
     for (int64_t c = 0; c < width; c += kTileCols) {
-      copy_reversed(sum.x, chain.rows,
-                    piece(c / kTileCols, kTileCols, width).shifted(block.cols.begin),
-                    {panels + c * kChainLength, kTileCols});
+      Patch{&sum.x, chain.rows, piece(c / kTileCols, kTileCols, width).shifted(block.cols.begin)}
+          .copy_reversed({panels + c * kChainLength, kTileCols});
     }
     Tile<float> product{.a_step = kStripRows, .depth = chain.rows.size()};
     if (chain.resumes) product.resume = corner(sum.chain);
@@ -45,17 +71,23 @@ void outer_block(const OuterSum& sum, const OutputBlock& block, Scratch& scratch
       if (chain.closes_group) product.second = corner(sum.total);
       product.out = chain.closes_group ? product.second : partial;
     }
+    const auto dy = [&](int64_t r) {
+      return Patch{&sum.dy, chain.rows,
+                   Range{r, r + kStripRows}.shifted(block.rows.begin).within(block.rows)};
+    };
     for (int64_t r = 0; r < block.rows.size(); r += kStripRows) {
-      const Range outputs = piece(r / kStripRows, kStripRows, block.rows.size());
-      if (sum.dy) {
-        copy_reversed(sum.dy, chain.rows, outputs.shifted(block.rows.begin), {strip, kStripRows});
-      }
+      if (sum.dy) dy(r).copy_reversed({strip, kStripRows});
+      Opening next{dy(r + kStripRows)};
+      if (next.dy.cols.empty())
+        next = i + 1 < sum.chains.size() ? opening(sum, block, i + 1) : next_block;
       Tile<float> part = product.at(r, 0);
       part.a = strip;
       part.a_row = 1;
-      multiply_panels(part, outputs.size(), {0, width}, [&](Tile<float>& tile, int64_t, int64_t c) {
-        tile.b = {panels + c * kChainLength, kTileCols};
-      });
+      multiply_panels(part, dy(r).cols.size(), {0, width},
+                      [&](Tile<float>& tile, int64_t, int64_t c) {
+                        tile.b = {panels + c * kChainLength, kTileCols};
+                        if (!next.dy.fetch_during(tile)) next.x.fetch_during(tile);
+                      });
     }
   }
 }
@@ -68,7 +100,9 @@ void CpuDevice::outer_sum(std::span<const OuterSum> sums) {
     sizes.push_back({sum.total.rows(), sum.total.cols(), depth});
   }
   for_blocks(sizes, kOuterRows, kStripRows,
-             [&](const OutputBlock& block, const OutputBlock*, Scratch& scratch) {
-               outer_block(sums[block.product], block, scratch);
+             [&](const OutputBlock& block, const OutputBlock* next, Scratch& scratch) {
+               const Opening upcoming =
+                   next != nullptr ? opening(sums[next->product], *next, 0) : Opening();
+               outer_block(sums[block.product], block, upcoming, scratch);
              });
 }

@@ -9,6 +9,8 @@
 
 namespace zerodrift {
 
+inline constexpr int64_t kLineFloats = 16;  // in a cache line
+
 // One thread's working memory. It grows to the largest task and is then reused.
 class alignas(64) Scratch {
  public:
@@ -25,7 +27,6 @@ class alignas(64) Scratch {
   std::vector<uint64_t> ranks;
 
  private:
-  static constexpr int64_t kLineFloats = 16;
   struct alignas(64) Line {
     float values[kLineFloats];
   };

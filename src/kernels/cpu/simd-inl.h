@@ -143,7 +143,7 @@ HWY_INLINE View<float> view(const Tensor& tensor) { return {tensor.data(), tenso
 // Asks for all the cache lines at once, so that their latencies overlap.
 HWY_INLINE void prefetch_rows(View<const float> view, int64_t rows, int64_t cols) {
   for (int64_t r = 0; r < rows; ++r) {
-    for (int64_t c = 0; c < cols; c += 16) __builtin_prefetch(view.row(r) + c, 0, 2);
+    for (int64_t c = 0; c < cols; c += kLineFloats) __builtin_prefetch(view.row(r) + c, 0, 2);
   }
 }
 
