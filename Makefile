@@ -4,6 +4,7 @@ JOBS ?= $(shell nproc)
 PYTHON ?= python3
 export PYTHON
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+export CTEST_PARALLEL_LEVEL := $(JOBS)
 export ZERODRIFT_CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/zerodrift
 
 VENV := .venv/bin

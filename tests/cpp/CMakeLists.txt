@@ -23,11 +23,20 @@ target_link_libraries(zerodrift_tests PRIVATE zerodrift zerodrift_internals GTes
 list(FILTER test_sources INCLUDE REGEX "_test\\.cc$")
 set_source_files_properties(${test_sources} PROPERTIES COMPILE_OPTIONS -O0)
 
-add_test(NAME zerodrift_tests COMMAND zerodrift_tests)
-set_tests_properties(zerodrift_tests PROPERTIES FAIL_REGULAR_EXPRESSION "Running 0 tests")
-if(test_filter)
-  set_tests_properties(zerodrift_tests PROPERTIES ENVIRONMENT "GTEST_FILTER=${test_filter}")
-endif()
+# Most tests keep one core busy, so each program runs as shards, side by side.
+function(add_shards program count)
+  foreach(shard RANGE 1 ${count})
+    math(EXPR index "${shard} - 1")
+    set(environment GTEST_TOTAL_SHARDS=${count} GTEST_SHARD_INDEX=${index})
+    if(test_filter)
+      list(APPEND environment "GTEST_FILTER=${test_filter}")
+    endif()
+    add_test(NAME ${program}.${shard} COMMAND ${program})
+    set_tests_properties(${program}.${shard} PROPERTIES
+                         ENVIRONMENT "${environment}" FAIL_REGULAR_EXPRESSION "Running 0 tests")
+  endforeach()
+endfunction()
+add_shards(zerodrift_tests 4)
 
 # A build of chosen suites is for a sanitizer or an emulator that cannot run the CUDA executor.
 if(NOT suites)

@@ -23,4 +23,4 @@ set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "
 
 add_executable(zerodrift_cuda_tests ${kernels} executor.cc executor_test.cc fiber.cc host_runtime.cc)
 target_link_libraries(zerodrift_cuda_tests PRIVATE zerodrift_device_tests)
-add_test(NAME zerodrift_cuda_tests COMMAND zerodrift_cuda_tests)
+add_shards(zerodrift_cuda_tests 2)
