@@ -25,7 +25,8 @@ class WeightEditor {
   virtual std::span<float> tensor(const std::string& name) = 0;
 };
 
-// A model and its current version. Copies share both. Any thread may call any method.
+// A model and its current version. Copies share both. Outside mpirun, any thread may call any
+// method.
 class Policy {
  public:
   // `folder` holds a model or an adapter. Reads `device`, `threads`, `dtype`, `max_memory` and the

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -18,9 +19,13 @@ struct Dataset {
   std::string digest;
   // Where saved models take their tokenizer files from, if not from the model's folder.
   std::filesystem::path tokenizer_folder;
+  // What the data and the rewards were made from, for run.json. A resume names what has changed in
+  // it.
+  std::map<std::string, std::string> description;
 };
 
-// If a callback throws, the run saves a checkpoint and throws the same exception.
+// If a callback throws, the run saves a checkpoint and throws the same exception, or for a
+// std::filesystem::filesystem_error a RunError.
 struct Callbacks {
   // Called on a thread of its own, one rollout at a time and in order. `step` counts the updates
   // before the first one on that rollout.

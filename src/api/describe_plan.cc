@@ -16,8 +16,8 @@ Json describe_plan(const Path& model_folder, const Options& options, int64_t pro
   Json peaks = Json::array();
   for (int64_t rank = 0; rank < ranks; ++rank) {
     const MemoryPlan own = engine.planner.training(options, work, layout, rank);
-    peaks.push_back(own.peak);
-    if (own.peak > plan.peak) std::tie(plan, largest) = std::pair(own, rank);
+    peaks.push_back(own.peak());
+    if (own.peak() > plan.peak()) std::tie(plan, largest) = std::pair(own, rank);
   }
   int64_t parameters = 0;
   int64_t trained = 0;
@@ -32,7 +32,7 @@ Json describe_plan(const Path& model_folder, const Options& options, int64_t pro
   return {{"parameters", parameters},
           {"trained_parameters", trained},
           {"expert_slices", slices},
-          {"peak_bytes", plan.peak},
+          {"peak_bytes", plan.peak()},
           {"largest_rank", largest},
           {"rank_peak_bytes", peaks},
           {"tensor_bytes", plan.tensor_peak},

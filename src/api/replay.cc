@@ -53,21 +53,6 @@ std::optional<Parting> compare_batches(const LoggedBatch& first, const LoggedBat
                                         json_line(json_or_null(*b)))};
 }
 
-bool same_tensor(const TensorFiles& first, const TensorFiles& second, const std::string& name) {
-  const Shape& shape = first.entries().at(name).shape;
-  if (!second.contains(name) || second.entries().at(name).shape != shape) return false;
-  const int64_t size = element_count(shape);
-  for (int64_t i = 0; i * Storage::kPiece < size; ++i) {
-    std::vector<float> ours(piece(i, Storage::kPiece, size).size());
-    std::vector<float> theirs(ours.size());
-    first.read(name, i * Storage::kPiece, ours);
-    second.read(name, i * Storage::kPiece, theirs);
-    if (!std::ranges::equal(std::as_bytes(std::span(ours)), std::as_bytes(std::span(theirs))))
-      return false;
-  }
-  return true;
-}
-
 TensorFiles weights_in(const Path& folder) {
   return {folder, holds_adapter(folder) ? kAdapterWeights : "model"};
 }
@@ -80,7 +65,7 @@ void add_differing_tensors(const Path& first, const Path& second, Json& result) 
     const TensorFiles a = weights_in(folder);
     const TensorFiles b = weights_in(theirs.at(step));
     for (const auto& [name, entry] : a.entries()) {
-      if (!same_tensor(a, b, name)) result["tensors"].push_back(name);
+      if (!same_tensor(a, name, b, name)) result["tensors"].push_back(name);
     }
     return;
   }
@@ -150,6 +135,7 @@ int64_t verify_run(const Replay& replay) {
   const bool needs_original = !checkpoint || options.beta != 0 || moved;
   const Path original = replay.model_folder.empty() ? record.model_folder : replay.model_folder;
   Engine engine(needs_original ? original : replay.checkpoint, options);
+  record.check_arithmetic(defining_config(engine.model));
   check_training_options(options, engine.model.spec());
   const Workload work = training_workload(options, record.longest_prompt);
   const MemoryPlan plan = engine.planner.training(options, work);
@@ -216,7 +202,7 @@ Json diff_runs(const Path& first, const Path& second) {
                  {"detail", "the runs agree"},
                  {"checkpoint_step", nullptr},
                  {"tensors", Json::array()},
-                 {"options", differing_options(ours.options, theirs.options)}};
+                 {"options", differing_settings(ours, theirs)}};
   if (!parting) return result;
   result.update({{"step", step}, {"what", parting->what}, {"detail", parting->detail}});
   add_differing_tensors(first, second, result);

@@ -95,8 +95,10 @@ struct Trainer::State {
 
     const RunRecord record{options,
                            std::filesystem::absolute(engine->folder),
+                           defining_config(engine->model),
                            initial_digest,
                            data_digest,
+                           dataset.description,
                            data->longest_prompt(),
                            RunLength({{0, total_steps}})};
     const RunSetup setup{*engine->store, options,

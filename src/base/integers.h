@@ -4,6 +4,8 @@
 
 namespace zerodrift {
 
+inline constexpr int64_t kMiB = int64_t{1} << 20;
+
 constexpr int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
 constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
 

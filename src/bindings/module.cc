@@ -158,6 +158,16 @@ nb::object together(Trainer& trainer, nb::handle lead) {
 void bind_policy(nb::module_& module) {
   nb::class_<PythonWeights>(module, "Weights")
       .def("keys", [](const PythonWeights& weights) { return weights.live().names(); })
+      .def("__iter__",
+           [](const PythonWeights& weights) { return nb::iter(nb::cast(weights.live().names())); })
+      .def("__len__", [](const PythonWeights& weights) { return weights.live().names().size(); })
+      .def("items",
+           [](PythonWeights& weights) {
+             nb::list items;
+             for (const std::string& name : weights.live().names())
+               items.append(nb::make_tuple(name, weights.get(name)));
+             return items;
+           })
       .def("__getitem__", &PythonWeights::get)
       .def("__setitem__", &PythonWeights::set);
 
@@ -194,12 +204,15 @@ void bind_trainer(nb::module_& module) {
       .def(
           "__init__",
           [](Trainer* self, const Path& folder, nb::handle mapping,
-             const std::vector<Tokens>& prompts, const std::string& digest, const Path& tokenizer) {
+             const std::vector<Tokens>& prompts, const std::string& digest, const Path& tokenizer,
+             const std::map<std::string, std::string>& description) {
             const Options options = to_options(mapping);
-            without_gil([&] { new (self) Trainer(folder, options, {prompts, digest, tokenizer}); });
+            without_gil([&] {
+              new (self) Trainer(folder, options, {prompts, digest, tokenizer, description});
+            });
           },
           "model_folder"_a, "options"_a, "prompts"_a, "dataset_digest"_a = "",
-          "tokenizer_folder"_a = "")
+          "tokenizer_folder"_a = "", "description"_a = nb::dict())
       .def_prop_ro("policy", &Trainer::policy)
       .def_prop_ro("total_steps", &Trainer::total_steps)
       .def("train", &train, "reward"_a, "on_step"_a, "on_notice"_a, "on_start"_a, "on_save"_a,

@@ -21,6 +21,17 @@ int flags_for(File::Mode mode) {
   return O_WRONLY | O_CREAT | (mode == File::Mode::kCreate ? O_TRUNC : O_APPEND);
 }
 
+template <class Body>
+void read_in_pieces(const File& file, const Body& body) {
+  const int64_t size = file.size();
+  std::vector<std::byte> buffer(std::min(kMiB, size));
+  for (int64_t i = 0; i * kMiB < size; ++i) {
+    const auto part = std::span(buffer).first(piece(i, kMiB, size).size());
+    file.read(i * kMiB, part);
+    body(part);
+  }
+}
+
 }  // namespace
 
 File::File(Path path, Mode mode)
@@ -107,17 +118,16 @@ void write_file(const Path& path, std::string_view text) {
   staged.commit();
 }
 
+void copy_whole_file(const File& from, const Path& to) {
+  StagedFile staged(to);
+  read_in_pieces(from, [&](std::span<const std::byte> part) { staged.file().write(part); });
+  staged.commit();
+}
+
 Digest file_digest(const Path& path) {
-  constexpr int64_t kStep = 1 << 20;
-  const File file(path, File::Mode::kRead);
-  const int64_t size = file.size();
-  std::vector<std::byte> buffer(std::min(kStep, size));
   Hasher hasher;
-  for (int64_t i = 0; i * kStep < size; ++i) {
-    const auto part = std::span(buffer).first(piece(i, kStep, size).size());
-    file.read(i * kStep, part);
-    hasher.add(part);
-  }
+  read_in_pieces(File(path, File::Mode::kRead),
+                 [&](std::span<const std::byte> part) { hasher.add(part); });
   return hasher.finish();
 }
 

@@ -59,6 +59,7 @@ class StagedFile {
 
 std::string read_file(const Path& path);
 void write_file(const Path& path, std::string_view text);
+void copy_whole_file(const File& from, const Path& to);
 Digest file_digest(const Path& path);
 void make_folder(const Path& path);
 // Renames, and makes the new name durable.

@@ -1,5 +1,7 @@
 #include "io/json.h"
 
+#include <fstream>
+
 #include "base/check.h"
 
 namespace zerodrift {
@@ -45,12 +47,28 @@ Json parse_json(std::string_view text, const std::string& source) {
 
 Json read_json(const Path& path) { return parse_json(read_file(path), path.string()); }
 
+void read_json_lines(const Path& path, int64_t offset,
+                     const std::function<bool(const Json&, int64_t)>& visit) {
+  std::ifstream in(path, std::ios::binary);
+  in.seekg(offset);
+  for (std::string text; std::getline(in, text) && !in.eof(); offset += std::ssize(text) + 1) {
+    const std::string source = fmt::format("the line at byte {} of {}", offset, path.string());
+    try {
+      if (!visit(parse_json(text, source), offset)) return;
+    } catch (const Json::exception& error) {
+      fail("{} is damaged: {}", source, error.what());
+    }
+  }
+}
+
 std::string json_line(const Json& value) {
   return value.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
-void write_json(const Path& path, const Json& value) {
-  write_file(path, value.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
+std::string json_text(const Json& value) {
+  return value.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }
+
+void write_json(const Path& path, const Json& value) { write_file(path, json_text(value)); }
 
 }  // namespace zerodrift

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <nlohmann/json.hpp>
 #include <string>
 #include <string_view>
@@ -15,8 +16,15 @@ using Json = nlohmann::json;
 Json parse_json(std::string_view text, const std::string& source);
 Json read_json(const Path& path);
 
+// Calls visit(line, its offset) from `offset` on, while it returns true. A last line that is
+// unfinished is left out, and a file that is missing has no lines.
+void read_json_lines(const Path& path, int64_t offset,
+                     const std::function<bool(const Json&, int64_t)>& visit);
+
 // Strict JSON on one line: NaN and infinity become null, and invalid UTF-8 is replaced.
 std::string json_line(const Json& value);
+// The same, indented, with a final newline.
+std::string json_text(const Json& value);
 void write_json(const Path& path, const Json& value);
 
 }  // namespace zerodrift

@@ -100,6 +100,15 @@ void write_shard(File& file, std::span<const TensorToWrite> tensors) {
 
 }  // namespace
 
+void for_pieces(int64_t size, const std::function<void(Range, std::span<float>)>& body) {
+  constexpr int64_t kPiece = int64_t{1} << 20;
+  std::vector<float> buffer(std::min(size, kPiece));
+  for (int64_t i = 0; i * kPiece < size; ++i) {
+    const Range range = piece(i, kPiece, size);
+    body(range, std::span(buffer).first(range.size()));
+  }
+}
+
 int64_t element_count(const Shape& shape) {
   int64_t count = 1;
   for (const int64_t size : shape) {
@@ -188,6 +197,21 @@ void TensorFiles::read(const std::string& name, int64_t first, std::span<float> 
   }
 }
 
+bool same_tensor(const TensorFiles& files, const std::string& name, const TensorFiles& other_files,
+                 const std::string& other_name) {
+  const Shape& shape = files.entries().at(name).shape;
+  bool same =
+      other_files.contains(other_name) && other_files.entries().at(other_name).shape == shape;
+  for_pieces(element_count(shape), [&](Range range, std::span<float> values) {
+    if (!same) return;
+    std::vector<float> others(values.size());
+    files.read(name, range.begin, values);
+    other_files.read(other_name, range.begin, others);
+    same = std::ranges::equal(std::as_bytes(values), std::as_bytes(std::span(others)));
+  });
+  return same;
+}
+
 void write_tensor_index(const Path& folder, const std::string& name, const TensorIndex& index) {
   write_file(folder / (name + ".safetensors.index.json"), index_text(index));
 }
@@ -205,7 +229,16 @@ TensorIndex write_tensors(const Path& folder, const std::string& name,
     held += byte_count(tensor);
   }
 
-  // Nothing replaces an earlier save until everything has been written.
+  // Shards take names that no earlier save has, so the last rename alone replaces that save.
+  const auto shard_name = [&](size_t i, int digits) {
+    return fmt::format("{0}-{1:0{3}}-of-{2:0{3}}.safetensors", name, i + 1, shards.size(), digits);
+  };
+  int digits = 5;
+  for (size_t i = 0; i < shards.size();) {
+    const bool taken = fs::exists(folder / shard_name(i, digits));
+    digits += taken ? 1 : 0;
+    i = taken ? 0 : i + 1;
+  }
   std::list<StagedFile> staged;
   std::set<std::string> written;
   const auto stage = [&](const std::string& file) -> File& {
@@ -214,9 +247,7 @@ TensorIndex write_tensors(const Path& folder, const std::string& name,
   };
   TensorIndex index;
   for (size_t i = 0; i < shards.size(); ++i) {
-    const std::string file = shards.size() == 1 ? name + ".safetensors"
-                                                : fmt::format("{}-{:05}-of-{:05}.safetensors", name,
-                                                              i + 1, shards.size());
+    const std::string file = shards.size() == 1 ? name + ".safetensors" : shard_name(i, digits);
     const auto shard = tensors.subspan(shards[i].begin, shards[i].size());
     write_shard(stage(file), shard);
     for (const TensorToWrite& tensor : shard)

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "base/integers.h"
 #include "io/files.h"
 
 namespace zerodrift {
@@ -16,6 +17,9 @@ namespace zerodrift {
 using Shape = std::vector<int64_t>;
 
 int64_t element_count(const Shape& shape);
+
+// Calls body(range, buffer) on each piece of `size` elements, with a host buffer of its length.
+void for_pieces(int64_t size, const std::function<void(Range, std::span<float>)>& body);
 
 // The tensors of NAME.safetensors, or of the shards that NAME.safetensors.index.json lists.
 // Opening checks every header against its file.
@@ -43,6 +47,10 @@ class TensorFiles {
   Path folder_;
   std::map<std::string, Entry> entries_;
 };
+
+// Whether two stored tensors have one shape and, once widened, the same bits.
+bool same_tensor(const TensorFiles& files, const std::string& name, const TensorFiles& other_files,
+                 const std::string& other_name);
 
 struct TensorToWrite {
   std::string name;

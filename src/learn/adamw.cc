@@ -13,17 +13,6 @@ namespace {
 constexpr const char* kFirst = ".exp_avg";
 constexpr const char* kSecond = ".exp_avg_sq";
 
-// Calls body(range, buffer) over pieces of a tensor.
-template <class Body>
-void for_pieces(const Tensor& tensor, const Body& body) {
-  std::vector<float> buffer;
-  for (int64_t i = 0; i * Storage::kPiece < tensor.size(); ++i) {
-    const Range range = piece(i, Storage::kPiece, tensor.size());
-    buffer.resize(range.size());
-    body(range, buffer);
-  }
-}
-
 }  // namespace
 
 double fold_norm(std::span<const double> squares, const Parameters& parameters, const char* what) {
@@ -105,7 +94,7 @@ TensorIndex AdamW::write(const Path& folder, std::optional<int> rank) const {
   const auto add = [&](const std::string& name, const Tensor& moment) {
     tensors.push_back(
         {name, {moment.rows(), moment.cols()}, false, [this, moment](const auto& emit) {
-           for_pieces(moment, [&](Range range, std::span<float> buffer) {
+           for_pieces(moment.size(), [&](Range range, std::span<float> buffer) {
              device_.download(moment.elements(range), buffer);
              emit(buffer);
            });
@@ -126,7 +115,7 @@ void AdamW::read(const Path& folder) const {
         files.entries().at(name).shape != Shape{moment.rows(), moment.cols()}) {
       fail("{}: the optimizer's tensor {} is missing or misshapen", folder.string(), name);
     }
-    for_pieces(moment, [&](Range range, std::span<float> buffer) {
+    for_pieces(moment.size(), [&](Range range, std::span<float> buffer) {
       files.read(name, range.begin, buffer);
       device_.upload(buffer, moment.elements(range));
     });

@@ -15,18 +15,6 @@ namespace {
 namespace fs = std::filesystem;
 using Form = ExpertNames::Form;
 
-// What transformers needs beside the weights and config.json.
-constexpr std::array kCompanionFiles = {"added_tokens.json",
-                                        "chat_template.jinja",
-                                        "chat_template.json",
-                                        "generation_config.json",
-                                        "merges.txt",
-                                        "special_tokens_map.json",
-                                        "tokenizer.json",
-                                        "tokenizer.model",
-                                        "tokenizer_config.json",
-                                        "vocab.json"};
-
 std::string stored_name(const Parameter& parameter, const ExpertNames* names) {
   const std::string prefix = fmt::format("model.layers.{}.", parameter.layer);
   if (names == nullptr) return parameter.name;
@@ -54,16 +42,7 @@ const ExpertNames* find_names(const Model& model, const TensorFiles& files) {
 }
 
 void check_head_is_a_copy(const TensorFiles& files, const StoredTensor& embedding) {
-  const int64_t size = element_count(embedding.shape);
-  bool same = files.entries().at("lm_head.weight").shape == embedding.shape;
-  for (int64_t i = 0; same && i * Storage::kPiece < size; ++i) {
-    std::vector<float> head(piece(i, Storage::kPiece, size).size());
-    std::vector<float> table(head.size());
-    files.read("lm_head.weight", i * Storage::kPiece, head);
-    files.read(embedding.name, i * Storage::kPiece, table);
-    same = head == table;
-  }
-  if (!same) {
+  if (!same_tensor(files, "lm_head.weight", files, embedding.name)) {
     fail("{}: tie_word_embeddings is true, but lm_head.weight differs from {}",
          files.folder().string(), embedding.name);
   }
@@ -178,13 +157,11 @@ std::vector<TensorToWrite> Storage::to_write(const Source& source, bool bfloat16
   std::vector<TensorToWrite> tensors;
   for (const StoredTensor& tensor : tensors_) {
     const auto produce = [source, &parameters, &tensor](const auto& emit) {
-      std::vector<float> values;
       for (const ParameterId id : tensor.parts) {
-        for (int64_t i = 0; i * kPiece < parameters[id].size(); ++i) {
-          values.resize(piece(i, kPiece, parameters[id].size()).size());
-          source(id, i * kPiece, values);
+        for_pieces(parameters[id].size(), [&](Range range, std::span<float> values) {
+          source(id, range.begin, values);
           emit(values);
-        }
+        });
       }
     };
     const bool narrowed = bfloat16 && parameters[tensor.parts.front()].role == Role::kMatrix;
@@ -212,27 +189,13 @@ std::vector<bool> stored_in_bfloat16(const Model& model, const Path& folder) {
   return narrow;
 }
 
-void write_model_extras(const Path& folder, const Model& model, bool bfloat16,
-                        std::span<const Path> sources) {
+void write_config(const Path& folder, const Model& model, bool bfloat16) {
   // transformers loads the weights in the dtype that the config names.
   Json config = Json::parse(model.config_text());
   for (const char* key : {"dtype", "torch_dtype"}) {
     if (config.contains(key)) config[key] = bfloat16 ? "bfloat16" : "float32";
   }
   write_json(folder / "config.json", config);
-  copy_companion_files(folder, sources);
-}
-
-void copy_companion_files(const Path& folder, std::span<const Path> sources) {
-  const auto tokenizer = std::find_if(sources.begin(), sources.end(), [](const Path& source) {
-    return fs::exists(source / "tokenizer.json") || fs::exists(source / "tokenizer_config.json");
-  });
-  for (const std::string name : kCompanionFiles) {
-    const bool generation = name == "generation_config.json";
-    if (!generation && tokenizer == sources.end()) continue;
-    const Path from = (generation ? sources.back() : *tokenizer) / name;
-    if (fs::exists(from)) write_file(folder / name, read_file(from));
-  }
 }
 
 void create_model(const Path& folder, const std::string& config_text, int64_t seed) {
@@ -248,7 +211,7 @@ void create_model(const Path& folder, const std::string& config_text, int64_t se
   };
   make_folder(folder);
   write_tensors(folder, "model", Storage(model).to_write(initialise, false));
-  write_model_extras(folder, model, false, std::array{folder});
+  write_config(folder, model, false);
 }
 
 }  // namespace zerodrift

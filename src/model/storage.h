@@ -51,9 +51,6 @@ class Storage {
   // With `bfloat16`, everything is narrowed but what the model keeps in FP32 in that mode.
   std::vector<TensorToWrite> to_write(const Source& source, bool bfloat16) const;
 
-  // The most elements that are read or written at once.
-  static constexpr int64_t kPiece = int64_t{1} << 20;
-
  private:
   struct Place {
     size_t tensor = 0;
@@ -72,13 +69,8 @@ class Storage {
 // be read, config.json's dtype decides.
 std::vector<bool> stored_in_bfloat16(const Model& model, const Path& folder);
 
-// Copies the files of the first of `sources` that has a tokenizer, and the last one's generation
-// config.
-void copy_companion_files(const Path& folder, std::span<const Path> sources);
-
-// Writes config.json, with its dtype set, and copies the companion files.
-void write_model_extras(const Path& folder, const Model& model, bool bfloat16,
-                        std::span<const Path> sources);
+// Writes config.json, with its dtype set.
+void write_config(const Path& folder, const Model& model, bool bfloat16);
 
 // Writes a model with seeded random weights.
 void create_model(const Path& folder, const std::string& config_text, int64_t seed);

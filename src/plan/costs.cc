@@ -71,22 +71,7 @@ class Probe {
 
 int64_t aligned(int64_t bytes) { return round_up(bytes, Arena::kAlignment); }
 
-// The most pages that prompts up to `longest` take, with sequences that each feed `fed` tokens
-// more. A prompt that all but fills its last page can leave each sequence one page more.
-int64_t most_pages(int64_t longest, int64_t fed, int64_t prompts, int64_t sequences) {
-  const auto pages = [&](int64_t length) {
-    const int64_t own = fed == 0 ? 0 : ceil_div(length % kPageSize + fed, kPageSize);
-    return prompts * ceil_div(length, kPageSize) + sequences * own;
-  };
-  return std::max(pages(longest),
-                  longest < kPageSize ? 0 : pages(longest - longest % kPageSize - 1));
-}
-
 }  // namespace
-
-int64_t Workload::sampler_pages(int64_t prompts, int64_t sequences) const {
-  return most_pages(prompt_length, completion_length - 1, prompts, sequences);
-}
 
 Costs::Costs(const Model& model)
     : model_(model),

@@ -3,31 +3,12 @@
 #include <cstdint>
 #include <vector>
 
+#include "plan/workload.h"
 #include "policy/runtime.h"
 
 namespace zerodrift {
 
 inline constexpr int64_t kFloat = sizeof(float);
-
-// The largest work that a plan must allow for.
-struct Workload {
-  int64_t prompt_length = 1;
-  int64_t completion_length = 1;
-  int64_t generations = 1;
-  int64_t groups = 1;          // in one update, or one call to score
-  int64_t sampled_groups = 1;  // in one rollout
-  bool narrow = false;         // BF16 mode
-  bool balanced = true;        // routers may have a balance loss, which sees every last token too
-  // Among ranks: whether partials wait to be sent, and how many ranks' rows may all reach one's
-  // experts, in the learner and in the sampler.
-  bool sharded = false;
-  int64_t learner_team = 1;
-  int64_t sampler_team = 1;
-
-  int64_t group_tokens() const { return generations * completion_length; }
-  int64_t group_rows() const { return prompt_length + group_tokens(); }
-  int64_t sampler_pages(int64_t prompts, int64_t sequences) const;
-};
 
 // The device memory that work takes under given limits, in bytes. What a row costs is measured, by
 // running each stage of the model on a CountingDevice; what the sampler and the sweep hold besides

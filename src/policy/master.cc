@@ -56,13 +56,10 @@ std::vector<ParameterId> trained_in_name_order(const Parameters& parameters) {
 
 void read_tensor(Device& device, const Storage& storage, const TensorFiles& files, ParameterId id,
                  const Tensor& tensor) {
-  std::vector<float> values;
-  for (int64_t i = 0; i * Storage::kPiece < tensor.size(); ++i) {
-    const Range range = piece(i, Storage::kPiece, tensor.size());
-    values.resize(range.size());
+  for_pieces(tensor.size(), [&](Range range, std::span<float> values) {
     storage.read(files, id, range.begin, values);
     device.upload(values, tensor.elements(range));
-  }
+  });
 }
 
 Master::Master(Device& device, const Model& model, const Path& folder)

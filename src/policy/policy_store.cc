@@ -26,7 +26,7 @@ PolicyStore::PolicyStore(std::shared_ptr<Device> device, const Model& model, con
     : device_(std::move(device)),
       model_(model),
       precision_(precision),
-      sources_{std::filesystem::absolute(folder)},
+      companions_(folder),
       master_(*device_, model_, folder) {
   const Parameters& parameters = model_.parameters();
   Snapshot& first = live_->snapshot;
@@ -121,6 +121,7 @@ Digest PolicyStore::apply_weight_update(
   if (const int64_t live = this->version(); version <= live) {
     throw VersionTaken(fmt::format("version {} is not above the live version {}", version, live));
   }
+  check_whole();
   updating_ = true;
   const std::shared_ptr<void> done(nullptr, [this](void*) { updating_ = false; });
   publish(version, prepare(master_));
@@ -169,6 +170,19 @@ void PolicyStore::publish(int64_t version, const PreparedUpdate& update) {
   make_live(std::move(next));
 }
 
+void PolicyStore::check_whole() const {
+  if (half_restored_)
+    fail<RunError>("a checkpoint was only partly read; resume again, or build a new trainer");
+}
+
+// There is no room for a second master, so this commit reads files, and can fail after all.
+void PolicyStore::publish_stored(int64_t version, const PreparedUpdate& update) {
+  half_restored_ = true;
+  for (const ParameterId id : update.changed) master_.set_digest(id, {});
+  publish(version, update);
+  half_restored_ = false;
+}
+
 void PolicyStore::restore(const Path& folder, int64_t version, const std::string& digest) {
   const std::lock_guard lock(update_mutex_);
   if (model_.adapters()) return restore_adapter(folder, version, digest);
@@ -184,11 +198,11 @@ void PolicyStore::restore(const Path& folder, int64_t version, const std::string
   }
   check_digest(stored, folder, digest);
   for (const ParameterId id : changed) master_.hold(id, master_.value(id));
-  publish(version, {changed, [&](Master& master) {
-                      for (const ParameterId id : changed) {
-                        read_tensor(*device_, storage, files, id, master.held(id));
-                      }
-                    }});
+  publish_stored(version, {changed, [&](Master& master) {
+                             for (const ParameterId id : changed) {
+                               read_tensor(*device_, storage, files, id, master.held(id));
+                             }
+                           }});
 }
 
 void PolicyStore::restore_adapter(const Path& folder, int64_t version, const std::string& digest) {
@@ -204,7 +218,7 @@ void PolicyStore::restore_adapter(const Path& folder, int64_t version, const std
       device_->upload(values, master.held(id));
     });
   };
-  publish(version, {trained_in_name_order(model_.parameters()), commit});
+  publish_stored(version, {trained_in_name_order(model_.parameters()), commit});
 }
 
 void PolicyStore::save(const Path& folder, bool bfloat16, bool merge) const {
@@ -214,12 +228,12 @@ void PolicyStore::save(const Path& folder, bool bfloat16, bool merge) const {
          adapter ? "a model" : "an adapter", adapter ? "the adapter" : "the model");
   }
   make_folder(folder);
-  if (adapter) {
-    with_master([&](const Master& master) { master.write_adapter(folder, bfloat16); });
-    return copy_companion_files(folder, sources_);
-  }
-  with_master([&](const Master& master) { master.write(folder, bfloat16); });
-  write_model_extras(folder, model_, bfloat16, sources_);
+  with_master([&](const Master& master) {
+    check_whole();
+    adapter ? master.write_adapter(folder, bfloat16) : master.write(folder, bfloat16);
+  });
+  if (!adapter) write_config(folder, model_, bfloat16);
+  companions_.copy_to(folder);
 }
 
 }  // namespace zerodrift

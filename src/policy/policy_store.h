@@ -6,6 +6,7 @@
 #include <mutex>
 #include <vector>
 
+#include "model/companion_files.h"
 #include "policy/master.h"
 #include "policy/runtime.h"
 
@@ -75,7 +76,7 @@ class PolicyStore {
   void install(Snapshot snapshot);
 
   // Where saved models find their tokenizer, before the model's own folder.
-  void prefer_tokenizer(const Path& folder) { sources_.insert(sources_.begin(), folder); }
+  void prefer_tokenizer(const Path& folder) { companions_.prefer_tokenizer(folder); }
   // Adapters are saved alone, unless they are to be merged into their base.
   void save(const Path& folder, bool bfloat16, bool merge = false) const;
 
@@ -91,16 +92,19 @@ class PolicyStore {
   std::unique_lock<std::mutex> await_free_slot() const;
   void make_live(std::shared_ptr<Slot> next);
   void publish(int64_t version, const PreparedUpdate& update);
+  void check_whole() const;
+  void publish_stored(int64_t version, const PreparedUpdate& update);
   void restore_adapter(const Path& folder, int64_t version, const std::string& digest);
 
   std::shared_ptr<Device> device_;
   const Model& model_;
   Precision precision_;
-  std::vector<Path> sources_;
+  CompanionFiles companions_;
 
-  mutable std::recursive_mutex update_mutex_;  // guards the next two; taken before state_mutex_
+  mutable std::recursive_mutex update_mutex_;  // guards the next three; taken before state_mutex_
   Master master_;
   bool updating_ = false;
+  bool half_restored_ = false;  // reading a checkpoint failed, so the master is no whole version
 
   mutable std::mutex state_mutex_;  // guards the rest
   mutable std::condition_variable released_;

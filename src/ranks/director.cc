@@ -209,6 +209,23 @@ Digest Director::commit(const Commit& commit, Metrics& metrics) {
   return digest;
 }
 
+// The name is new each time, so that no network file system answers from a cache.
+void Director::check_reach(const Path& folder) {
+  const Path token =
+      std::filesystem::absolute(folder) /
+      fmt::format(".reach-{}", std::chrono::system_clock::now().time_since_epoch().count());
+  write_file(token, "");
+  const auto answers = command_.call(layout_.learners(), Order::kFindFile, encode(token.string()));
+  std::filesystem::remove(token);
+  for (size_t rank = 0; rank < answers.size(); ++rank) {
+    if (decode<bool>(answers[rank])) continue;
+    fail(
+        "rank {} does not see the output_dir {} as rank 0 does; every learner writes a part of "
+        "each checkpoint, so it must be on a shared file system",
+        rank, token.parent_path().string());
+  }
+}
+
 void Director::write_moments(const Path& folder) {
   check_published();
   TensorIndex index;

@@ -31,6 +31,7 @@ class Director : public Crew {
                                            std::span<const Group> groups) override;
   Lesson learn(std::span<const Example> examples) override;
   Digest commit(const Commit& commit, Metrics& metrics) override;
+  void check_reach(const Path& folder) override;
   void write_moments(const Path& folder) override;
   void restore(const Path& folder, int64_t version, const std::string& digest) override;
 

@@ -24,6 +24,7 @@ enum class Order : uint8_t {
   kTryUpdate,
   kCommitUpdate,
   kFetch,
+  kFindFile,
   kWriteMoments,
   kRestore,
   kCountBytes,

@@ -182,7 +182,8 @@ Claims Rank::restore(const Path& folder) {
 }
 
 bool Rank::needs_others(Order order) const {
-  return order == Order::kSample ? sampler_experts_.has_value() : order <= Order::kStage;
+  if (order == Order::kSample) return sampler_experts_.has_value();
+  return order == Order::kScore || order == Order::kLearn || order == Order::kStage;
 }
 
 Bytes Rank::execute(Order order, std::span<const std::byte> arguments) {
@@ -233,6 +234,10 @@ Bytes Rank::execute(Order order, std::span<const std::byte> arguments) {
         const auto [id, elements] = decode<ParameterId, Range>(arguments);
         return encode(device_.to_host(master.held(id).elements(elements)));
       });
+    case Order::kFindFile: {
+      std::error_code unreadable;
+      return encode(std::filesystem::exists(decode<std::string>(arguments), unreadable));
+    }
     case Order::kWriteMoments:
       return encode(optimizer_.value().write(decode<std::string>(arguments), rank_));
     case Order::kRestore:

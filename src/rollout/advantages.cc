@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "base/check.h"
+#include "io/json.h"
 
 namespace zerodrift {
 
@@ -32,6 +33,13 @@ void check_scores(Scores& scores, size_t completions, const Options& options) {
   }
   if (!scores.notes.empty() && scores.notes.size() != completions) {
     fail<RunError>("{} notes came back for {} completions", scores.notes.size(), completions);
+  }
+  for (const std::string& note : scores.notes) {
+    try {
+      parse_json(note, "a reward's note");
+    } catch (const InputError& error) {
+      throw RunError(error.what());
+    }
   }
   for (auto& [name, values] : scores.rewards) {
     if (values.size() != completions) {

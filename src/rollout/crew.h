@@ -44,6 +44,8 @@ class Crew {
   // Applies that gradient, adds to `metrics`, and returns the new digest.
   virtual Digest commit(const Commit& commit, Metrics& metrics) = 0;
 
+  // Throws InputError unless all who write checkpoints see this folder.
+  virtual void check_reach(const Path& /*folder*/) {}
   virtual void write_moments(const Path& folder) = 0;
   // Loads a checkpoint's moments and weights, and publishes them if they have `digest`.
   virtual void restore(const Path& folder, int64_t version, const std::string& digest) = 0;

@@ -81,7 +81,12 @@ void RolloutPipeline::await(InFlight& flight) {
   if (flight.batch->scores || !flight.scores.valid()) return;
   // A stop may be asked for by a signal handler, which can only set a flag.
   while (!is_ready(flight.scores, 10)) stop_.throw_if_requested();
-  flight.batch->scores = flight.scores.get();
+  try {
+    flight.batch->scores = flight.scores.get();
+  } catch (...) {
+    stop_.throw_if_requested();  // a reward that was cancelled for the stop is no failure
+    throw;
+  }
 }
 
 std::shared_ptr<Batch> RolloutPipeline::batch_for(int64_t step) {
@@ -115,28 +120,35 @@ void RolloutPipeline::forget_rewards() {
   for (auto& [index, flight] : in_flight_) flight.batch->scores.reset();
 }
 
-Json RolloutPipeline::state(int64_t step) {
+void RolloutPipeline::score_again(const std::shared_ptr<Batch>& batch) {
+  cache_.reset(cache_.dropped());
+  batch->scores.reset();
+  in_flight_[batch->index] = {batch, {}};
+}
+
+void RolloutPipeline::write_batches(const Path& path, int64_t step) {
   finish_sampling();
-  Json batches = Json::array();
+  StagedFile staged(path);
+  const auto write = [&](const Batch& batch) { staged.file().write(json_line(batch) + "\n"); };
   if (const auto held = cache_.peek(); held && held->index >= schedule_.batch_of(step)) {
-    batches.push_back(*held);
+    write(*held);
   }
   for (auto& [index, flight] : in_flight_) {
     try {
       if (flight.scores.valid() && is_ready(flight.scores, 0)) await(flight);
     } catch (...) {  // NOLINT(bugprone-empty-catch): stored unscored, to be scored after a resume
     }
-    batches.push_back(*flight.batch);
+    write(*flight.batch);
   }
-  return {{"batches", batches}, {"dropped", cache_.dropped()}};
+  staged.commit();
 }
 
-void RolloutPipeline::restore(const Json& state) {
-  cache_.reset(state.at("dropped"));
-  for (const Json& stored : state.at("batches")) {
+void RolloutPipeline::read_batches(const Path& path) {
+  read_json_lines(path, 0, [&](const Json& stored, int64_t) {
     const auto batch = std::make_shared<Batch>(stored.get<Batch>());
     in_flight_[batch->index] = {batch, {}};
-  }
+    return true;
+  });
 }
 
 }  // namespace zerodrift

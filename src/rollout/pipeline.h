@@ -52,9 +52,11 @@ class RolloutPipeline {
   // Takes in a batch that other ranks are sampling, before their version changes.
   void finish_sampling();
   void await_rewards();
-  // The batches that this step or a later one will use. Unfinished scores are left out.
-  Json state(int64_t step);
-  void restore(const Json& state);
+  // Takes the cached batch back, to be scored anew before it is used.
+  void score_again(const std::shared_ptr<Batch>& batch);
+  // A line for each batch that this step or a later one will use. Unfinished scores are left out.
+  void write_batches(const Path& path, int64_t step);
+  void read_batches(const Path& path);
   // Has the restored batches scored anew.
   void forget_rewards();
 

@@ -7,11 +7,16 @@ namespace fs = std::filesystem;
 
 constexpr const char* kStateFile = "state.json";
 
+// The file's first member is the checksum of the bytes that follow that line.
+std::string sealed(std::string_view rest) {
+  return fmt::format("{{\"checksum\": \"{}\",\n{}", Digest::of(rest).hex(), rest);
+}
+
 }  // namespace
 
 void Checkpoint::write(const Path& folder, const RunRecord& record, const PolicyStore& policy,
-                       Stepper& stepper, const Json& log_sizes) {
-  Json state = {{"run", record.to_json()}, {"logs", log_sizes}};
+                       Stepper& stepper) {
+  Json state = {{"format_version", kFormatVersion}, {"run", record.to_json()}};
   policy.with_master([&](const Master&) {
     policy.save(folder, false);
     state["policy_version"] = policy.version();
@@ -23,8 +28,7 @@ void Checkpoint::write(const Path& folder, const RunRecord& record, const Policy
     state["files"][entry.path().lexically_relative(folder).string()] =
         file_digest(entry.path()).hex();
   }
-  state["checksum"] = Digest::of(json_line(state)).hex();
-  write_json(folder / kStateFile, state);
+  write_file(folder / kStateFile, sealed(json_text(state).substr(2)));
 }
 
 Checkpoint Checkpoint::open(const Path& folder) {
@@ -33,12 +37,13 @@ Checkpoint Checkpoint::open(const Path& folder) {
     fail("the checkpoint {} is damaged: {} {}", folder.string(), file, problem);
   };
   if (!fs::exists(folder / kStateFile)) damaged(kStateFile, "is missing");
-  Json state = read_json(folder / kStateFile);
-  const Json checksum = state["checksum"];
-  state.erase("checksum");
-  if (checksum != Digest::of(json_line(state)).hex()) damaged(kStateFile, "fails its checksum");
+  const std::string source = (folder / kStateFile).string();
+  const std::string text = read_file(folder / kStateFile);
+  const Json state = parse_json(text, source);
+  check_format(state, source);
+  if (text != sealed(text.substr(text.find('\n') + 1))) damaged(kStateFile, "fails its checksum");
 
-  RunRecord record = RunRecord::from_json(state.at("run"), (folder / kStateFile).string());
+  const RunRecord record = RunRecord::from_json(state.at("run"), source);
   for (const auto& [name, digest] : state.at("files").items()) {
     if (!fs::exists(folder / name)) damaged(name, "is missing");
     if (digest != file_digest(folder / name).hex()) damaged(name, "fails its checksum");

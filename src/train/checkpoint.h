@@ -12,13 +12,16 @@ struct Checkpoint {
   static Checkpoint open(const Path& folder);
 
   static void write(const Path& folder, const RunRecord& record, const PolicyStore& policy,
-                    Stepper& stepper, const Json& log_sizes);
+                    Stepper& stepper);
 
   // Publishes the stored version, verified by its digest, and sets the stepper to go on from it.
   void load(Stepper& stepper) const;
 
   int64_t step() const { return state.at("counters").at("step"); }
   std::string digest() const { return state.at("weights_digest"); }
+
+  // What metrics.jsonl has for that step. apply_weight_update may have followed it.
+  std::string step_digest() const { return state.at("counters").at("step_digest"); }
 
   Path folder;
   Json state;

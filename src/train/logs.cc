@@ -1,14 +1,19 @@
 #include "train/logs.h"
 
 #include <algorithm>
+#include <fstream>
+
+#include "train/run_folder.h"
 
 namespace zerodrift {
 namespace {
 
 namespace fs = std::filesystem;
 
+using Fields = std::initializer_list<std::pair<const char*, Json>>;
+
 // A line whose `leading` fields come first and in their order, for the reader's eye.
-std::string ordered_line(std::initializer_list<std::pair<const char*, Json>> leading, Json rest) {
+std::string ordered_line(Fields leading, Json rest) {
   std::string line;
   for (const auto& [key, value] : leading) {
     line += fmt::format("{}\"{}\":{}", line.empty() ? "{" : ",", key, json_line(value));
@@ -19,18 +24,20 @@ std::string ordered_line(std::initializer_list<std::pair<const char*, Json>> lea
 
 std::string metrics_line(const StepResult& result) {
   const Batch& batch = *result.graded.batch;
-  Json values = batch.scores.value().metrics;
-  values.update(Json(result.lesson.metrics.values()));
+  Json values = result.lesson.metrics.values();
   for (const auto& [name, value] : result.lesson.metrics.values()) {
     const bool count = name == "num_tokens" || name == "policy_lag" || name == "rollouts_dropped" ||
                        name == "publication/slices_verified" || name.starts_with("bytes_sent/");
     if (count) values[name] = static_cast<int64_t>(value);
   }
-  return ordered_line({{"step", result.step},
-                       {"policy_version", result.policy_version},
-                       {"rollout_version", batch.rollout.policy_version},
-                       {"weights_digest", result.weights_digest}},
-                      values);
+  const Fields leading = {{"step", result.step},
+                          {"policy_version", result.policy_version},
+                          {"rollout_version", batch.rollout.policy_version},
+                          {"weights_digest", result.weights_digest}};
+  for (const auto& [name, value] : leading) values[name] = value;
+  for (const auto& [name, value] : batch.scores.value().metrics)
+    values[values.contains(name) ? "extra/" + name : name] = value;
+  return ordered_line(leading, values);
 }
 
 // A line's step is the first that trains on its group.
@@ -69,19 +76,33 @@ void write_rollouts(File& file, const StepResult& result, const RolloutSchedule&
   }
 }
 
-// Calls visit(line, its offset) from `offset` on, while it returns true.
-template <class Visit>
-void read_lines(const Path& path, int64_t offset, const Visit& visit) {
-  std::ifstream in(path, std::ios::binary);
-  in.seekg(offset);
-  for (std::string text; std::getline(in, text) && !in.eof(); offset += std::ssize(text) + 1) {
-    const std::string source = fmt::format("the line at byte {} of {}", offset, path.string());
-    try {
-      if (!visit(parse_json(text, source), offset)) return;
-    } catch (const Json::exception& error) {
-      fail("{} is damaged: {}", source, error.what());
-    }
+// Where the line that ends at `end` begins.
+int64_t line_start(const File& file, int64_t end) {
+  std::string text;
+  for (int64_t at = end - 1; at > 0;) {
+    text.resize(std::min<int64_t>(at, 1 << 12));
+    at -= std::ssize(text);
+    file.read(at, std::as_writable_bytes(std::span(text)));
+    if (const size_t found = text.rfind('\n'); found != std::string::npos)
+      return at + static_cast<int64_t>(found) + 1;
   }
+  return 0;
+}
+
+// A step writes one line to a log, or a whole batch of rollouts, whose first group bears its step.
+int64_t size_at_step(const File& log, int64_t step) {
+  int64_t size = log.size();
+  for (int64_t end = size; end > 0;) {
+    const int64_t begin = line_start(log, end);
+    std::string text(end - begin, '\0');
+    log.read(begin, std::as_writable_bytes(std::span(text)));
+    const Json line = Json::parse(text, nullptr, false);
+    const bool whole = text.ends_with('\n') && line.contains("step");
+    if (whole && line["step"] <= step) break;
+    if (!whole || line.value("group", Json(0)) == 0) size = begin;
+    end = begin;
+  }
+  return size;
 }
 
 }  // namespace
@@ -102,39 +123,39 @@ std::string LogWriter::append(const StepResult& result, const RolloutSchedule& s
   return line;
 }
 
-Json LogWriter::sync() const {
-  Json sizes = Json::object();
+void LogWriter::sync() const {
   for (const char* name : kLogs) {
-    if (!fs::exists(folder_ / name)) continue;
-    File file(folder_ / name, File::Mode::kAppend);
-    file.sync();
-    sizes[name] = file.size();
+    if (fs::exists(folder_ / name)) File(folder_ / name, File::Mode::kAppend).sync();
   }
-  return sizes;
 }
 
-bool LogWriter::rewind(const Json& sizes, const Path& origin) const {
-  bool whole = true;
+void LogWriter::rewind(int64_t step) const {
   for (const char* name : kLogs) {
     const Path path = folder_ / name;
-    const int64_t size = sizes.value(name, int64_t{0});
-    if (!fs::exists(path) && size > 0 && fs::exists(origin / name))
-      fs::copy_file(origin / name, path);
-    if (fs::exists(path) && static_cast<int64_t>(fs::file_size(path)) >= size) {
-      File(path, File::Mode::kAppend).truncate(size);
-    } else if (size > 0) {
-      whole = false;
+    if (!fs::exists(path)) continue;
+    File(path, File::Mode::kAppend).truncate(size_at_step(File(path, File::Mode::kRead), step));
+  }
+}
+
+StepDigests logged_digests(const Path& folder) {
+  StepDigests digests;
+  std::ifstream in(folder / kMetricsLog, std::ios::binary);
+  for (std::string text; std::getline(in, text) && !in.eof();) {
+    Json line = Json::parse(text, nullptr, false);
+    if (line.is_object() && line["step"].is_number_integer() &&
+        line["weights_digest"].is_string()) {
+      digests[line["step"]] = line["weights_digest"];
     }
   }
-  return whole;
+  return digests;
 }
 
 LogReader::LogReader(const Path& folder) : rollouts_(folder / kRolloutsLog) {
-  read_lines(folder / kMetricsLog, 0, [&](const Json& line, int64_t) {
+  read_json_lines(folder / kMetricsLog, 0, [&](const Json& line, int64_t) {
     digests_[line.at("step")] = line.at("weights_digest");
     return true;
   });
-  read_lines(rollouts_, 0, [&](const Json& line, int64_t offset) {
+  read_json_lines(rollouts_, 0, [&](const Json& line, int64_t offset) {
     batch_offsets_.try_emplace(line.at("batch"), offset);
     return true;
   });
@@ -143,7 +164,7 @@ LogReader::LogReader(const Path& folder) : rollouts_(folder / kRolloutsLog) {
 LoggedBatch LogReader::batch(int64_t index) const {
   LoggedBatch logged;
   if (!batch_offsets_.contains(index)) return logged;
-  read_lines(rollouts_, batch_offsets_.at(index), [&](const Json& line, int64_t) {
+  read_json_lines(rollouts_, batch_offsets_.at(index), [&](const Json& line, int64_t) {
     const int64_t group = line.at("group");
     if (line.at("batch") != index || group + 1 < std::ssize(logged.groups)) return false;
     if (logged.groups.empty()) logged.first_step = line.at("step");

@@ -1,8 +1,6 @@
 // metrics.jsonl, rollouts.jsonl and experts.jsonl.
 #pragma once
 
-#include <array>
-#include <fstream>
 #include <map>
 #include <string>
 
@@ -10,12 +8,7 @@
 
 namespace zerodrift {
 
-inline constexpr const char* kMetricsLog = "metrics.jsonl";
-inline constexpr const char* kRolloutsLog = "rollouts.jsonl";
-inline constexpr const char* kExpertsLog = "experts.jsonl";
-inline constexpr std::array kLogs = {kMetricsLog, kRolloutsLog, kExpertsLog};
-
-// A checkpoint notes the logs' sizes, and a resume cuts them back to those. So no line is lost,
+// A checkpoint makes the logs durable, and a resume cuts them back to its step. So no line is lost,
 // doubled or torn, whenever the process died.
 class LogWriter {
  public:
@@ -24,14 +17,18 @@ class LogWriter {
   // Returns the line of metrics.jsonl.
   std::string append(const StepResult& result, const RolloutSchedule& schedule);
 
-  // Makes the logs durable, and returns their sizes.
-  Json sync() const;
-  // Logs that are missing are first copied from the `origin` folder. False if any is too short.
-  bool rewind(const Json& sizes, const Path& origin) const;
+  void sync() const;
+  // Removes what later steps wrote.
+  void rewind(int64_t step) const;
 
  private:
   Path folder_;
 };
+
+using StepDigests = std::map<int64_t, std::string>;
+
+// The weights' digest after each step whose line of metrics.jsonl is whole.
+StepDigests logged_digests(const Path& folder);
 
 // A batch as rollouts.jsonl has it.
 struct LoggedBatch {
@@ -45,14 +42,13 @@ class LogReader {
  public:
   explicit LogReader(const Path& folder);
 
-  // By step.
-  const std::map<int64_t, std::string>& digests() const { return digests_; }
+  const StepDigests& digests() const { return digests_; }
   // Empty if the run did not reach it. Any thread may call it.
   LoggedBatch batch(int64_t index) const;
 
  private:
   Path rollouts_;
-  std::map<int64_t, std::string> digests_;
+  StepDigests digests_;
   std::map<int64_t, int64_t> batch_offsets_;
 };
 

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/float_mode.h"
+#include "train/lineage.h"
 
 namespace zerodrift {
 namespace {
@@ -41,32 +42,41 @@ void Run::notice(const std::string& text) {
 }
 
 void Run::make_stepper() {
+  if (setup_.crew != nullptr) setup_.crew->check_reach(folder_.path());
   const auto prompts = [this](int64_t batch) { return data_.batch(batch); };
   stepper_.emplace(setup_, RolloutSource{prompts, callbacks_.reward}, record_.length);
 }
 
-void Run::start() {
-  if (folder_.holds_run()) {
-    if (!options_.overwrite_output_dir) {
-      fail(
-          "'{}' already holds a run; go on with resume_from_checkpoint, replace it with "
-          "overwrite_output_dir, or choose another output_dir",
-          options_.output_dir);
-    }
-    std::vector<Path> doomed = {folder_.path() / "final"};
-    for (const auto& [step, path] : list_checkpoints(folder_.path())) doomed.push_back(path);
-    const AdapterSpec& adapter = setup_.policy.model().adapters().spec();
-    for (const Path& path : doomed) {
-      if (is_inside(record_.model_folder, path) || (adapter && is_inside(adapter.base, path))) {
-        fail(
-            "overwrite_output_dir would delete {}, the model being trained; choose another "
-            "output_dir",
-            path.string());
-      }
-    }
-    folder_.erase_run();
+void Run::check_replaceable(const std::string& refusal, const Path& checkpoint) const {
+  const std::vector<Path> doomed = folder_.run_entries();
+  if (doomed.empty()) return;
+  if (!folder_.holds_run()) {
+    fail(
+        "{} is not from a zerodrift run, and this one would replace it; move it, or choose another "
+        "output_dir",
+        doomed.front().string());
   }
+  if (!options_.overwrite_output_dir) throw InputError(refusal);
+  const std::array<std::pair<Path, const char*>, 3> needed = {
+      {{record_.model_folder, "the model being trained"},
+       {setup_.policy.model().adapters().spec().base, "the model being trained"},
+       {checkpoint, "the checkpoint to resume from"}}};
+  for (const Path& path : doomed) {
+    for (const auto& [folder, what] : needed) {
+      if (folder.empty() || !is_inside(folder, path)) continue;
+      fail("overwrite_output_dir would delete {}, {}; choose another output_dir", folder.string(),
+           what);
+    }
+  }
+}
+
+void Run::start() {
+  check_replaceable(
+      fmt::format("'{}' already holds a run; go on with resume_from_checkpoint, replace it with "
+                  "overwrite_output_dir, or choose another output_dir",
+                  options_.output_dir));
   make_stepper();
+  folder_.erase_run();
   record_.write(folder_.path());
 }
 
@@ -91,20 +101,23 @@ Checkpoint Run::find_checkpoint(const Path& checkpoint) const {
 void Run::resume(const Path& path) {
   const Checkpoint checkpoint = find_checkpoint(path);
   check_same_run(checkpoint.record, record_, checkpoint.digest());
-  const Path origin = fs::weakly_canonical(checkpoint.folder).parent_path();
-  const bool own = fs::equivalent(origin, folder_.path());
-  if (!own && folder_.holds_run()) {
-    if (!options_.overwrite_output_dir) {
-      fail(
-          "'{}' holds another run than the checkpoint {}; choose another output_dir, or set "
-          "overwrite_output_dir",
-          options_.output_dir, checkpoint.folder.string());
-    }
-    folder_.erase_run();
+  const Lineage lineage(folder_, checkpoint);
+  if (!lineage.related()) {
+    check_replaceable(
+        fmt::format(
+            "'{}' holds another run than the checkpoint {}; choose another output_dir, or set "
+            "overwrite_output_dir",
+            options_.output_dir, checkpoint.folder.string()),
+        checkpoint.folder);
   }
 
   const int64_t total = record_.length.total();
+  if (const std::string changes = data_changes(checkpoint.record, record_); !changes.empty()) {
+    notice(fmt::format("Since the checkpoint, {}.", changes));
+  }
+  Json data = std::move(record_.data);
   record_ = checkpoint.record;
+  record_.data = std::move(data);
   if (total > record_.length.total()) {
     notice(
         fmt::format("The run is extended from {} steps to {}; the learning rate follows the "
@@ -115,14 +128,11 @@ void Run::resume(const Path& path) {
   }
   make_stepper();
   checkpoint.load(*stepper_);
-  if (own) saved_ = {checkpoint.step(), setup_.policy.version()};
+  if (lineage.at_home()) saved_ = {checkpoint.step(), setup_.policy.version()};
 
-  if (const int64_t later = folder_.set_aside_after(checkpoint.step()); later > 0) {
-    notice(fmt::format("{} later checkpoint(s) were renamed to superseded-checkpoint-N.", later));
-  }
-  if (!logs_.rewind(checkpoint.state.at("logs"), origin)) {
-    notice("The logs of the steps before this checkpoint are missing or cut short.");
-  }
+  if (!lineage.related()) folder_.erase_run();
+  if (!folder_.holds_run()) record_.write(folder_.path());
+  for (const std::string& text : lineage.rewind(checkpoint.step() < total)) notice(text);
   record_.write(folder_.path());
   notice(fmt::format("Resumed from {} at step {}.", checkpoint.folder.string(), checkpoint.step()));
 }
@@ -142,21 +152,19 @@ Outcome Run::train() {
     }
   } catch (const Stopped&) {  // NOLINT(bugprone-empty-catch): saved below, like any early end
   } catch (...) {
-    // A reward that was cancelled for the stop is no failure.
-    if (!setup_.stop.requested() || !can_save_) {
-      try {
-        if (can_save_) save();
-      } catch (const std::exception& error) {
-        notice(fmt::format("No checkpoint could be saved: {}", error.what()));
-      }
-      throw;
+    try {
+      // The state that failed is not known to be better than the checkpoints before it.
+      if (can_save_) save(false);
+    } catch (const std::exception& error) {
+      notice(fmt::format("No checkpoint could be saved: {}", error.what()));
     }
+    throw;
   }
 
   const bool stopped = stepper_->steps_done() < total;
   if (stopped || options_.save_steps > 0) save();
   if (!stopped) {
-    folder_.commit_folder(folder_.path() / "final", [&](const Path& staging) {
+    folder_.commit_folder(folder_.path() / kFinalFolder, [&](const Path& staging) {
       setup_.policy.save(staging, options_.save_dtype == "bfloat16");
     });
   }
@@ -196,17 +204,18 @@ bool Run::save_is_due() {
   return save_requested_.exchange(false) || (every > 0 && stepper_->steps_done() % every == 0);
 }
 
-void Run::save() {
+void Run::save(bool prune) {
   const std::pair now(stepper_->steps_done(), setup_.policy.version());
   if (now == saved_) return;
   const Path path = folder_.checkpoint_path(now.first);
   can_save_ = false;  // a save that failed is not tried again on the way out
   folder_.commit_folder(path, [&](const Path& staging) {
-    Checkpoint::write(staging, record_, setup_.policy, *stepper_, logs_.sync());
+    logs_.sync();
+    Checkpoint::write(staging, record_, setup_.policy, *stepper_);
   });
   can_save_ = true;
   saved_ = now;
-  if (options_.save_total_limit) folder_.prune_checkpoints(*options_.save_total_limit);
+  if (prune && options_.save_total_limit) folder_.prune_checkpoints(*options_.save_total_limit);
   call_out(callbacks_.on_save, path);
 }
 

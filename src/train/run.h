@@ -28,9 +28,12 @@ class Run {
 
  private:
   Checkpoint find_checkpoint(const Path& checkpoint) const;
+  // Throws InputError unless all that is in a new run's way may be erased: with `refusal` if the
+  // user has yet to ask for that.
+  void check_replaceable(const std::string& refusal, const Path& checkpoint = {}) const;
   void make_stepper();
   void step();
-  void save();
+  void save(bool prune = true);
   bool save_is_due();
 
   RunSetup setup_;

@@ -1,12 +1,11 @@
 #include "train/run_folder.h"
 
-#include <algorithm>
-#include <array>
 #include <charconv>
 #include <utility>
 #include <vector>
 
 #include "base/check.h"
+#include "io/json.h"
 
 namespace zerodrift {
 namespace {
@@ -20,28 +19,45 @@ constexpr std::string_view kStaging = ".staging";
 constexpr std::string_view kReplaced = ".replaced-";
 constexpr std::string_view kRemoving = ".removing";
 
-// run.json is last, so that a half-erased folder still counts as a run.
-constexpr std::array kRunFiles = {"final",      "metrics.jsonl", "rollouts.jsonl", "experts.jsonl",
-                                  "eval.jsonl", "report.html",   "run.json"};
+// The Python package writes these.
+constexpr const char* kEvaluationsLog = "eval.jsonl";
+constexpr const char* kReportFile = "report.html";
 
 std::vector<Path> entries(const Path& folder) {
   return {fs::directory_iterator(folder), fs::directory_iterator()};
 }
 
-}  // namespace
-
-std::map<int64_t, Path> list_checkpoints(const Path& folder) {
+// The folders named `prefix` and a number.
+std::map<int64_t, Path> numbered(const Path& folder, std::string_view prefix) {
   std::map<int64_t, Path> found;
   if (!fs::is_directory(folder)) return found;
   for (const Path& entry : entries(folder)) {
     const std::string name = entry.filename().string();
-    if (!name.starts_with(kCheckpoint) || !fs::is_directory(entry)) continue;
+    if (!name.starts_with(prefix) || !fs::is_directory(entry)) continue;
     int64_t step = 0;
     const char* end = name.data() + name.size();
-    const auto parsed = std::from_chars(name.data() + kCheckpoint.size(), end, step);
+    const auto parsed = std::from_chars(name.data() + prefix.size(), end, step);
     if (parsed.ec == std::errc() && parsed.ptr == end) found[step] = entry;
   }
   return found;
+}
+
+void copy_logs(const Path& from, const Path& to) {
+  const auto copy = [&](const char* name) {
+    if (fs::exists(from / name)) {
+      copy_whole_file(File(from / name, File::Mode::kRead), to / name);
+    } else {
+      fs::remove(to / name);
+    }
+  };
+  copy(kEvaluationsLog);
+  for (const char* name : kLogs) copy(name);
+}
+
+}  // namespace
+
+std::map<int64_t, Path> list_checkpoints(const Path& folder) {
+  return numbered(folder, kCheckpoint);
 }
 
 RunFolder::RunFolder(Path path) : path_(std::move(path)) {
@@ -67,9 +83,23 @@ Path RunFolder::checkpoint_path(int64_t step) const {
 }
 
 bool RunFolder::holds_run() const {
-  return !list_checkpoints(path_).empty() ||
-         std::any_of(kRunFiles.begin(), kRunFiles.end(),
-                     [&](const char* name) { return fs::exists(path_ / name); });
+  try {
+    return read_json(path_ / kRecordFile).contains("numerics_version");
+  } catch (const InputError&) {
+    return false;
+  }
+}
+
+std::vector<Path> RunFolder::run_entries() const {
+  std::vector<Path> found;
+  for (const std::string_view prefix : {kCheckpoint, kSetAside}) {
+    for (const auto& [number, folder] : numbered(path_, prefix)) found.push_back(folder);
+  }
+  for (const char* name : {kFinalFolder, kMetricsLog, kRolloutsLog, kExpertsLog, kEvaluationsLog,
+                           kReportFile, kRecordFile}) {
+    if (fs::exists(path_ / name)) found.push_back(path_ / name);
+  }
+  return found;
 }
 
 // Renaming first means that a half-removed folder is never found under its old name.
@@ -79,10 +109,7 @@ void RunFolder::remove(const Path& folder) const {
 }
 
 void RunFolder::erase_run() const {
-  prune_checkpoints(0);
-  for (const char* name : kRunFiles) {
-    if (fs::exists(path_ / name)) remove(path_ / name);
-  }
+  for (const Path& entry : run_entries()) remove(entry);
 }
 
 void RunFolder::commit_folder(const Path& target,
@@ -108,17 +135,18 @@ void RunFolder::prune_checkpoints(int64_t keep) const {
   }
 }
 
-int64_t RunFolder::set_aside_after(int64_t step) const {
-  int64_t count = 0;
-  for (const auto& [later, folder] : list_checkpoints(path_)) {
-    if (later <= step) continue;
-    Path aside = folder;
-    while (fs::exists(aside))
-      aside = path_ / fmt::format("{}{}", kSetAside, aside.filename().string());
-    commit_rename(folder, aside);
-    ++count;
-  }
-  return count;
+Path RunFolder::set_aside(std::span<const Path> folders) const {
+  const auto earlier = numbered(path_, kSetAside);
+  Path aside =
+      path_ / fmt::format("{}{}", kSetAside, earlier.empty() ? 1 : earlier.rbegin()->first + 1);
+  commit_folder(aside, [&](const Path& staging) {
+    if (holds_run()) write_file(staging / kRecordFile, read_file(path_ / kRecordFile));
+    copy_logs(path_, staging);
+  });
+  for (const Path& folder : folders) commit_rename(folder, aside / folder.filename());
+  return aside;
 }
+
+void RunFolder::take_logs_from(const Path& other) const { copy_logs(other, path_); }
 
 }  // namespace zerodrift

@@ -1,13 +1,23 @@
 #pragma once
 
+#include <array>
 #include <functional>
 #include <map>
 #include <memory>
-#include <optional>
+#include <span>
+#include <vector>
 
 #include "io/files.h"
 
 namespace zerodrift {
+
+inline constexpr const char* kRecordFile = "run.json";
+inline constexpr const char* kFinalFolder = "final";
+inline constexpr const char* kMetricsLog = "metrics.jsonl";
+inline constexpr const char* kRolloutsLog = "rollouts.jsonl";
+inline constexpr const char* kExpertsLog = "experts.jsonl";
+// Those that the engine writes. The last speaks for all, so it is the last to be replaced.
+inline constexpr std::array kLogs = {kRolloutsLog, kExpertsLog, kMetricsLog};
 
 // The committed checkpoints in a run's folder, by step.
 std::map<int64_t, Path> list_checkpoints(const Path& folder);
@@ -20,8 +30,11 @@ class RunFolder {
   const Path& path() const { return path_; }
   Path checkpoint_path(int64_t step) const;
 
+  // A run writes its record first and erases it last, so that alone decides.
   bool holds_run() const;
-  // Removes what a run writes, and nothing else.
+  // What is here under the names that a run writes.
+  std::vector<Path> run_entries() const;
+  // Removes those, and nothing else.
   void erase_run() const;
 
   // Lets fill() write a staging folder, which then replaces `target` by a rename. If fill()
@@ -29,8 +42,11 @@ class RunFolder {
   void commit_folder(const Path& target, const std::function<void(const Path&)>& fill) const;
 
   void prune_checkpoints(int64_t keep) const;
-  // Renames the checkpoints after `step` so that no resume finds them. Returns how many.
-  int64_t set_aside_after(int64_t step) const;
+  // Moves these into a new folder here, which with copies of the record and the logs is a run's
+  // folder of its own. Returns that folder.
+  Path set_aside(std::span<const Path> folders) const;
+  // Replaces the logs by those of another run's folder.
+  void take_logs_from(const Path& other) const;
 
  private:
   void remove(const Path& folder) const;

@@ -1,14 +1,46 @@
 #include "train/run_record.h"
 
+#include <set>
+
 #include "base/check.h"
 #include "base/text.h"
 #include "io/options_json.h"
-#include "kernels/contract.h"
+#include "train/run_folder.h"
 
 namespace zerodrift {
 namespace {
 
-constexpr const char* kFile = "run.json";
+Json differing_keys(const Json& first, const Json& second, const std::string& prefix = "") {
+  Json differing = Json::object();
+  for (const Json* side : {&first, &second}) {
+    for (const auto& item : side->items()) {
+      const Json values =
+          Json::array({first.value(item.key(), Json()), second.value(item.key(), Json())});
+      if (values[0] != values[1]) differing[prefix + item.key()] = values;
+    }
+  }
+  return differing;
+}
+
+// A run may be extended.
+Json differing_options(const Options& first, const Options& second) {
+  Json differing = differing_keys(result_options(first), result_options(second));
+  for (const char* name : {"max_steps", "num_train_epochs"}) differing.erase(name);
+  return differing;
+}
+
+std::string in_words(const Json& differing) {
+  std::vector<std::string> changes;
+  for (const auto& [name, values] : differing.items()) {
+    changes.push_back(
+        fmt::format("{} was {} and is now {}", name, json_line(values[0]), json_line(values[1])));
+  }
+  return format_list(changes);
+}
+
+void refuse_changes(const Json& differing, const char* what) {
+  if (!differing.empty()) fail("{}: {}", what, in_words(differing));
+}
 
 }  // namespace
 
@@ -17,21 +49,21 @@ Json RunRecord::to_json() const {
   for (const auto& [from_step, total_steps] : length.history()) {
     lengths.push_back({{"from_step", from_step}, {"total_steps", total_steps}});
   }
-  return {{"format_version", kFormatVersion},   {"numerics_version", kNumericsVersion},
-          {"options", result_options(options)}, {"model", model_folder.string()},
-          {"initial_digest", initial_digest},   {"dataset_digest", dataset_digest},
-          {"longest_prompt", longest_prompt},   {"lengths", lengths}};
+  return {{"format_version", kFormatVersion},
+          {"numerics_version", numerics_version},
+          {"config", config},
+          {"options", result_options(options)},
+          {"model", model_folder.string()},
+          {"initial_digest", initial_digest},
+          {"dataset_digest", dataset_digest},
+          {"data", data},
+          {"longest_prompt", longest_prompt},
+          {"lengths", lengths}};
 }
 
 RunRecord RunRecord::from_json(const Json& json, const std::string& source) {
+  check_format(json, source);
   try {
-    for (const auto& [key, ours] :
-         {std::pair("format_version", kFormatVersion), {"numerics_version", kNumericsVersion}}) {
-      if (json.at(key) != ours) {
-        fail("{} has {} {}, but this zerodrift has {}; use the release that wrote it", source, key,
-             json_line(json.at(key)), ours);
-      }
-    }
     std::vector<RunLength::Span> history;
     for (const Json& span : json.at("lengths")) {
       history.push_back({span.at("from_step"), span.at("total_steps")});
@@ -39,49 +71,82 @@ RunRecord RunRecord::from_json(const Json& json, const std::string& source) {
     if (history.empty()) fail("{} is damaged: it has no lengths", source);
     return {options_from_json(json.at("options")),
             json.at("model").get<std::string>(),
+            json.at("config").get<Json::object_t>(),
             json.at("initial_digest"),
             json.at("dataset_digest"),
+            json.at("data").get<Json::object_t>(),
             json.at("longest_prompt"),
-            RunLength(history)};
+            RunLength(history),
+            json.at("numerics_version")};
   } catch (const Json::exception& error) {
     fail("{} is damaged: {}", source, error.what());
   }
 }
 
 RunRecord RunRecord::read(const Path& run_folder) {
-  const Path path = run_folder / kFile;
+  const Path path = run_folder / kRecordFile;
   if (!std::filesystem::exists(path))
-    fail("'{}' holds no run: it has no {}", run_folder.string(), kFile);
+    fail("'{}' holds no run: it has no {}", run_folder.string(), kRecordFile);
   return from_json(read_json(path), path.string());
 }
 
-void RunRecord::write(const Path& run_folder) const { write_json(run_folder / kFile, to_json()); }
+void RunRecord::write(const Path& run_folder) const {
+  write_json(run_folder / kRecordFile, to_json());
+}
 
-Json differing_options(const Options& first, const Options& second) {
-  const Json ours = result_options(first);
-  const Json theirs = result_options(second);
-  Json differing = Json::object();
-  for (const auto& [name, value] : ours.items()) {
-    if (value != theirs[name]) differing[name] = Json::array({value, theirs[name]});
+void RunRecord::check_arithmetic(const Json& model_config) const {
+  if (numerics_version != kNumericsVersion) {
+    fail(
+        "the run has numerics_version {}, but this zerodrift has {}; use the release that wrote it",
+        numerics_version, kNumericsVersion);
   }
+  refuse_changes(differing_keys(config, model_config),
+                 "the model's config has changed since the run began");
+}
+
+void check_format(const Json& stored, const std::string& source) {
+  if (!stored.contains("format_version")) fail("{} is damaged: it has no format_version", source);
+  if (stored["format_version"] != kFormatVersion) {
+    fail("{} has format_version {}, but this zerodrift has {}; use the release that wrote it",
+         source, json_line(stored["format_version"]), kFormatVersion);
+  }
+}
+
+Json defining_config(const Model& model) {
+  Json config = Json::parse(model.config_text());
+  for (const char* key :
+       {"_name_or_path", "dtype", "torch_dtype", "transformers_version", "use_cache"}) {
+    config.erase(key);
+  }
+  config["eos_token_id"] = std::set(model.spec().eos_tokens.begin(), model.spec().eos_tokens.end());
+  return config;
+}
+
+Json differing_settings(const RunRecord& first, const RunRecord& second) {
+  Json differing = differing_keys(result_options(first.options), result_options(second.options));
+  differing.update(differing_keys(first.config, second.config, "config."));
+  differing.update(differing_keys(first.data, second.data));
   return differing;
+}
+
+std::string data_changes(const RunRecord& before, const RunRecord& after) {
+  return in_words(differing_keys(before.data, after.data));
+}
+
+bool same_origin(const RunRecord& first, const RunRecord& second) {
+  return first.initial_digest == second.initial_digest && first.config == second.config &&
+         first.dataset_digest == second.dataset_digest &&
+         differing_options(first.options, second.options).empty();
 }
 
 void check_same_run(const RunRecord& stored, const RunRecord& wanted,
                     const std::string& stored_digest) {
-  const Json differing = differing_options(stored.options, wanted.options);
-  std::vector<std::string> changes;
-  for (const auto& [name, values] : differing.items()) {
-    if (name == "max_steps" || name == "num_train_epochs") continue;
-    changes.push_back(
-        fmt::format("{} was {} and is now {}", name, json_line(values[0]), json_line(values[1])));
-  }
-  if (!changes.empty()) {
-    fail("cannot resume, since options that define the result have changed: {}",
-         format_list(changes));
-  }
+  refuse_changes(differing_options(stored.options, wanted.options),
+                 "cannot resume, since options that define the result have changed");
   if (stored.dataset_digest != wanted.dataset_digest) {
-    fail("cannot resume: the dataset, its tokenisation or the reward functions have changed");
+    const std::string changes = data_changes(stored, wanted);
+    fail("cannot resume: the dataset, its tokenisation or the reward functions have changed{}{}",
+         changes.empty() ? "" : "; ", changes);
   }
   // The checkpoint itself may stand in for the model, unless that is needed as the KL reference.
   const bool stands_in = wanted.initial_digest == stored_digest && wanted.options.beta == 0;
@@ -90,6 +155,7 @@ void check_same_run(const RunRecord& stored, const RunRecord& wanted,
          stored.model_folder.string(), stored.initial_digest, wanted.model_folder.string(),
          wanted.initial_digest);
   }
+  stored.check_arithmetic(wanted.config);
   if (wanted.length.total() < stored.length.total()) {
     fail(
         "cannot resume: the run has {} steps and max_steps now gives {}; to leave early, use "

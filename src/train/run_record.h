@@ -4,6 +4,8 @@
 #include <vector>
 
 #include "io/json.h"
+#include "kernels/contract.h"
+#include "model/model.h"
 #include "train/schedule.h"
 
 namespace zerodrift {
@@ -15,20 +17,39 @@ inline constexpr int kFormatVersion = 1;
 struct RunRecord {
   Options options;
   Path model_folder;
+  Json config;                 // see defining_config
   std::string initial_digest;  // of the weights that it started from, which are the KL reference
   std::string dataset_digest;
+  Json data;  // Dataset::description
   int64_t longest_prompt = 0;
   RunLength length{{}};
+  int64_t numerics_version = kNumericsVersion;
 
   Json to_json() const;
-  // Throws InputError for a format or numerics version that this build does not have.
+  // Throws InputError for a format version that this build does not have.
   static RunRecord from_json(const Json& json, const std::string& source);
   static RunRecord read(const Path& run_folder);
   void write(const Path& run_folder) const;
+
+  // Throws InputError unless this build, with this model, computes what the run did.
+  void check_arithmetic(const Json& model_config) const;
 };
 
-// The result-defining options that differ, each with its two values.
-Json differing_options(const Options& first, const Options& second);
+// Throws InputError unless `stored`, a record or a checkpoint's state, has this build's format.
+void check_format(const Json& stored, const std::string& source);
+
+// The model's config.json with all of its EOS ids, and without what saving it again may change.
+Json defining_config(const Model& model);
+
+// The result-defining options, config keys and facts about the data that differ, each with its two
+// values.
+Json differing_settings(const RunRecord& first, const RunRecord& second);
+
+// "a was 1 and is now 2, ...", for the data's descriptions. Empty if they are equal.
+std::string data_changes(const RunRecord& before, const RunRecord& after);
+
+// Whether they began from the same model, data and options. Their lengths may differ.
+bool same_origin(const RunRecord& first, const RunRecord& second);
 
 // Throws InputError, naming what differs, unless `wanted` goes on with the run `stored`.
 // `stored_digest` is that of the checkpoint's weights.

@@ -7,7 +7,7 @@
 namespace zerodrift {
 namespace {
 
-constexpr const char* kRolloutsFile = "rollouts.json";
+constexpr const char* kBatchesFile = "batches.jsonl";
 constexpr int kMostAttempts = 8;
 
 // The rollout went stale between the backward pass and the commit.
@@ -92,8 +92,13 @@ std::optional<StepResult> Stepper::try_step() {
     return std::nullopt;
   } catch (const WentStale&) {
     return std::nullopt;
+  } catch (const RunError&) {
+    // Likewise a wild reward, which would overflow the gradient after every resume.
+    if (!batch.recorded) pipeline_.score_again(graded.batch);
+    throw;
   }
   ++steps_;
+  step_digest_ = digest.hex();
 
   const bool first_use = !std::exchange(batch.recorded, true);
   if (first_use) tokens_seen_ += count_tokens(batch.rollout.groups);
@@ -103,7 +108,7 @@ std::optional<StepResult> Stepper::try_step() {
   metrics.set("num_tokens", static_cast<double>(tokens_seen_));
   metrics.set("policy_lag", static_cast<double>(version - batch.rollout.policy_version));
   metrics.set("rollouts_dropped", static_cast<double>(pipeline_.cache().dropped()));
-  return StepResult{steps_, version + 1, digest.hex(),     graded,
+  return StepResult{steps_, version + 1, step_digest_,     graded,
                     groups, first_use,   std::move(lesson)};
 }
 
@@ -117,14 +122,19 @@ StepResult Stepper::step() {
 
 Json Stepper::write_state(const Path& folder) {
   crew_.write_moments(folder);
-  write_file(folder / kRolloutsFile, json_line(pipeline_.state(steps_)));
-  return {{"step", steps_}, {"tokens_seen", tokens_seen_}};
+  pipeline_.write_batches(folder / kBatchesFile, steps_);
+  return {{"step", steps_},
+          {"step_digest", step_digest_},
+          {"tokens_seen", tokens_seen_},
+          {"rollouts_dropped", pipeline_.cache().dropped()}};
 }
 
 void Stepper::read_state(const Path& folder, const Json& counters, int64_t version,
                          const std::string& digest) {
   crew_.restore(folder, version, digest);
-  pipeline_.restore(read_json(folder / kRolloutsFile));
+  pipeline_.cache().reset(counters.at("rollouts_dropped"));
+  pipeline_.read_batches(folder / kBatchesFile);
+  step_digest_ = counters.at("step_digest");
   steps_ = counters.at("step");
   tokens_seen_ = counters.at("tokens_seen");
 }

@@ -37,7 +37,6 @@ class Stepper {
   Stepper(const RunSetup& setup, RolloutSource source, RunLength length);
 
   int64_t steps_done() const { return steps_; }
-  const RunLength& length() const { return length_; }
 
   // One whole update. If it throws, the weights, the moments and the step count are as they were.
   StepResult step();
@@ -61,6 +60,7 @@ class Stepper {
   RolloutPipeline pipeline_;
   int64_t steps_ = 0;
   int64_t tokens_seen_ = 0;
+  std::string step_digest_;  // of the weights that the last step made
 };
 
 // Throws InputError if the options cannot be trained with.

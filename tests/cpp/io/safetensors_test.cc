@@ -35,6 +35,24 @@ TEST_F(Safetensors, ShardsReadBackAndEachSaveReplacesTheLastOnesFiles) {
   EXPECT_EQ(list_folder(folder_.path()), Names{"model.safetensors"});
 }
 
+TEST_F(Safetensors, ASaveThatEndsBetweenTwoRenamesLeavesTheEarlierSaveWhole) {
+  write_all(folder_.path(), kThree, 16);
+  // Every shard is in place by the time that the index fails to replace the old one.
+  const Path index = folder_ / "model.safetensors.index.json";
+  const std::string stored = read_file(index);
+  std::filesystem::remove(index);
+  std::filesystem::create_directories(index / "in the way");
+  Tensors other = kThree;
+  other.at("a").second[0] = 9;
+  expect_error<RunError>([&] { write_all(folder_.path(), other, 16); }, {"cannot write"});
+  std::filesystem::remove_all(index);
+  put_file(index, stored);
+  EXPECT_TRUE(read_all(folder_.path()) == kThree);
+  write_all(folder_.path(), other, 16);
+  EXPECT_TRUE(read_all(folder_.path()) == other);
+  EXPECT_EQ(list_folder(folder_.path()).size(), 3);
+}
+
 TEST_F(Safetensors, ASaveThatFailsInALaterShardLeavesTheEarlierSaveWhole) {
   write_all(folder_.path(), kThree, 16);
   const Names before = list_folder(folder_.path());

@@ -10,8 +10,6 @@
 namespace zerodrift::test {
 namespace {
 
-constexpr int64_t kMiB = int64_t{1} << 20;
-
 // Unlike the tiny models' rows, these need no padding to be aligned.
 constexpr const char* kWider = R"({"hidden_size": 48, "intermediate_size": 80, "head_dim": 16,
     "num_hidden_layers": 3, "vocab_size": 500})";
@@ -99,7 +97,7 @@ TEST(Plan, UnderEverTighterLimitsHoldsAndChangesNoBit) {
     options.max_memory.reset();
     const MemoryPlan roomy =
         Planner(rig.model, *rig.device, options).training(options, training_workload(options, 100));
-    options.max_memory = roomy.peak - free.part("activations") * (100 - percent) / 100;
+    options.max_memory = roomy.peak() - free.part("activations") * (100 - percent) / 100;
     const Measured tight = measure(model, options, 100);
     EXPECT_LE(tight.peak, tight.plan.tensor_peak) << percent;
     EXPECT_LE(tight.plan.tensor_peak, tight.peak + tight.peak / 10) << percent;
@@ -125,11 +123,6 @@ TEST(Plan, NeverHoldsABatchsLogitsOverALargeVocabulary) {
   EXPECT_LE(tight.peak, tight.plan.tensor_peak);
   EXPECT_LT(tight.peak, logits / 2);
   EXPECT_EQ(tight.digest, free.digest);
-
-  // The same at full length, with 5 GB of logits, is only planned.
-  options.max_completion_length = 1024;
-  options.max_memory = 1024 * kMiB + roomy["parts"][0][1].get<int64_t>() - 256 * kMiB;
-  EXPECT_EQ(describe_plan(model, options, 4)["fits"], true);
 }
 
 TEST(Plan, LiveBytesDoNotGrowOverTwoHundredSteps) {

@@ -218,5 +218,23 @@ TEST(WeightUpdate, OfAModelStoredInBfloat16KeepsFullPrecision) {
               Policy(wide.path()).generate(kPrompts, tiny_options()).groups);
 }
 
+TEST(Restore, ThatFailsHalfWayLetsNothingUseTheMasterUntilItIsRepeated) {
+  const TempFolder stored;
+  Rig source(tiny_model("llama"));
+  source.train();
+  source.store.save(stored.path(), false);
+
+  const auto device = std::make_shared<HookedDevice>();
+  Rig rig(tiny_model("llama"), tiny_options(), device);
+  const auto restore = [&] { rig.store.restore(stored.path(), 3, source.store.digest().hex()); };
+  device->after_pack = [] { throw RunError("the device is gone"); };
+  expect_error<RunError>(restore, {"gone"});
+  device->after_pack = nullptr;
+  expect_error<RunError>([&] { rig.store.save(stored / "copy", false); }, {"partly read"});
+  expect_error<RunError>([&] { rig.edit([](WeightEditor&) {}); }, {"partly read"});
+  restore();
+  EXPECT_TRUE(rig.sample({{1, 2, 3}}) == source.sample({{1, 2, 3}}));
+}
+
 }  // namespace
 }  // namespace zerodrift::test

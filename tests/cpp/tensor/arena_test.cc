@@ -13,8 +13,6 @@
 namespace zerodrift::test {
 namespace {
 
-constexpr int64_t kMiB = int64_t{1} << 20;
-
 // Takes and frees blocks at random, each filled with a mark that an overlap would spoil.
 void churn(Arena& arena, int64_t seed) {
   Dice dice(seed);

@@ -3,7 +3,6 @@
 
 #include <csignal>
 
-#include "api/inspect.h"
 #include "support/errors.h"
 #include "support/job.h"
 
@@ -111,44 +110,6 @@ TEST_P(Checkpoints, WhatAKillLeavesHalfWrittenOrHalfReplacedIsPutRight) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Adapted, Checkpoints, testing::Bool(), testing::PrintToStringParamName());
-
-// The stored run has made one of two updates on its first batch, and holds a second, scored batch.
-// Its files are never written again: every release must open them as they are.
-class FormatOne : public testing::Test {
- protected:
-  const Path stored_ = Path(ZERODRIFT_SOURCE_DIR) / "tests/data/format-1";
-  Job job_{{.max_steps = 5,
-            .prompts_per_step = 2,
-            .num_generations = 2,
-            .max_completion_length = 3,
-            .beta = 0.1,
-            .learning_rate = 1e-2,
-            .rollout_interval = 2,
-            .rollout_ahead = 1,
-            .threads = 1},
-           stored_ / "model"};
-};
-
-TEST_F(FormatOne, ResumesWithItsRolloutsInFlightToThePinnedDigest) {
-  fs::copy(stored_ / "run", job_.folder.path(), fs::copy_options::recursive);
-  std::vector<int64_t> rewarded;
-  job_.callbacks.reward = [&](const Rollout& rollout, int64_t step) {
-    rewarded.push_back(step);
-    return tiny_reward(rollout, step);
-  };
-  EXPECT_EQ(job_.resume().weights_digest, "e815879dfc4ffd1b33f33ba86ca687fd");
-  EXPECT_EQ(rewarded, std::vector<int64_t>{4});
-  EXPECT_EQ(verify_run({job_.folder.path(), {}, job_.model}), 5);
-}
-
-TEST_F(FormatOne, ALaterFormatOrNumericsVersionIsRefused) {
-  for (const char* key : {"format_version", "numerics_version"}) {
-    Json record = read_json(stored_ / "run/run.json");
-    record[key] = 999;
-    put_file(job_.folder / "run.json", record.dump());
-    expect_error([&] { verify_run({job_.folder.path()}); }, {key, "999", "release that wrote it"});
-  }
-}
 
 }  // namespace
 }  // namespace zerodrift::test

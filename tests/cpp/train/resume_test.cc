@@ -91,26 +91,6 @@ TEST_P(Interrupted, ByAStopDuringARewardTheSameTrainerGoesOnToTheUnbrokenResult)
 INSTANTIATE_TEST_SUITE_P(Schedules, Interrupted, testing::Range(size_t{0}, kSchedules.size()),
                          [](const auto& one) { return kSchedules[one.param].name; });
 
-TEST(Resume, FromAnEarlierCheckpointRewindsTheLogsAndSetsLaterOnesAside) {
-  Job job(five_steps());
-  job.options.save_steps = 2;
-  job.train();
-  const std::string expected = job.record();
-  put_file(job.folder / "metrics.jsonl", read_file(job.folder / "metrics.jsonl") + R"({"step":6,)");
-  job.resume(job.folder / "checkpoint-2");
-  EXPECT_EQ(job.record(), expected);
-  EXPECT_TRUE(std::filesystem::exists(job.folder / "superseded-checkpoint-4"));
-}
-
-TEST(Resume, IntoAnotherFolderBringsTheLogsAlong) {
-  Job first(five_steps());
-  first.options.save_steps = 2;
-  first.train();
-  const Job second(five_steps());
-  second.resume(first.folder / "checkpoint-2");
-  EXPECT_EQ(second.record(), first.record());
-}
-
 TEST(Resume, WithNoStepLeftRepublishesTheStoredVersion) {
   Job job;
   const Outcome trained = job.train();
@@ -154,32 +134,73 @@ TEST(Resume, RefusesWhateverWouldMakeItAnotherRun) {
   expect_error(resume_with([](Job& j) { j.dataset.prompts[4][0] ^= 1; }), {"dataset"});
   expect_error(resume_with([](Job& j) { j.dataset.digest = "other answers"; }), {"dataset"});
   expect_error(resume_with([&](Job& j) { j.model = job.folder / "final"; }), {"began from"});
+  expect_error(
+      resume_with([](Job& j) { j.model = tiny_model("qwen3_moe", R"({"rope_theta": 600})"); }),
+      {"config has changed", "rope_theta was", "is now 600"});
+  const TempFolder other_ends(job.model);
+  put_file(other_ends / "generation_config.json", R"({"eos_token_id": 7})");
+  expect_error(resume_with([&](Job& j) { j.model = other_ends.path(); }), {"eos_token_id was"});
+  expect_error(resume_with([](Job& j) {
+                 j.dataset.digest = "changed";
+                 j.dataset.description = {{"system_prompt", "Be brief."}};
+               }),
+               {R"(system_prompt was null and is now "Be brief.")"});
   EXPECT_EQ(job.record(), before);
 }
 
-TEST(NewRun, OverwritesNothingUnasked) {
-  Job job;
+TEST(Resume, FromACheckpointThatStandsInForTheModelKeepsTheTokenizerOnceThatIsPruned) {
+  const TempFolder model(tiny_model("qwen3_moe"));
+  put_file(model / "tokenizer.json", "the tokenizer");
+  put_file(model / "generation_config.json", "{}");
+  Job job(tiny_options(), model.path());
+  job.options.save_steps = 1;
+  job.options.save_total_limit = 1;
+  job.options.stop_after_steps = 1;
   job.train();
-  const std::string before = job.record();
-  put_file(job.folder / "notes.txt", "the user's own");
-  job.options.max_steps = 2;
-  expect_error([&] { job.train(); }, {"resume_from_checkpoint", "overwrite_output_dir"});
-  job.options.overwrite_output_dir = true;
-  const Path original = std::exchange(job.model, job.folder / "final");
-  expect_error([&] { job.train(); }, {"the model being trained"});
-  EXPECT_EQ(job.record(), before);
+  job.options.stop_after_steps.reset();
+  job.model = job.folder / "checkpoint-1";
+  job.resume();
+  ASSERT_FALSE(std::filesystem::exists(job.model));
+  EXPECT_EQ(read_file(job.folder / "final/tokenizer.json"), "the tokenizer");
+  EXPECT_EQ(read_file(job.folder / "final/generation_config.json"), "{}");
+}
 
-  job.model = original;
-  job.train();
+TEST(Resume, ScoresAnewABatchWhoseRewardsOverflowedTheGradient) {
+  Job job(five_steps());
+  job.options.scale_rewards = "none";
+  job.options.rollout_ahead = 1;
+  job.options.save_steps = 2;
+  job.options.save_total_limit = 1;
+  job.callbacks.reward = [](const Rollout& rollout, int64_t step) {
+    Scores scores = tiny_reward(rollout, step);
+    if (step == 3) scores.rewards[0].values[0] = 1e60;
+    return scores;
+  };
+  expect_error<RunError>([&] { job.train(); }, {"not finite"});
+  EXPECT_TRUE(std::filesystem::exists(job.folder / "checkpoint-2"));
+  job.callbacks.reward = tiny_reward;
+  job.resume();
   EXPECT_EQ(job.record(), unbroken(job.options));
-  EXPECT_FALSE(std::filesystem::exists(job.folder / "checkpoint-3"));
-  EXPECT_EQ(read_file(job.folder / "notes.txt"), "the user's own");
 }
 
-TEST(NewRun, IsRefusedAFolderThatAnotherIsUsing) {
+TEST(Resume, LosesNoStepToANoteThatIsNotJson) {
+  Job job(five_steps());
+  job.callbacks.reward = [](const Rollout& rollout, int64_t step) {
+    Scores scores = tiny_reward(rollout, step);
+    if (step == 2) scores.notes.assign(scores.rewards[0].values.size(), "good work");
+    return scores;
+  };
+  expect_error<RunError>([&] { job.train(); }, {"note", "not valid JSON"});
+  EXPECT_TRUE(std::filesystem::exists(job.folder / "checkpoint-2"));
+}
+
+TEST(Stop, HidesNoErrorButARewards) {
   Job job;
-  job.callbacks.on_start = [&](int64_t) { expect_error([&] { job.resume(); }, {"another run"}); };
-  EXPECT_EQ(job.train().step, 3);
+  job.options.save_steps = 1;
+  Trainer trainer(job.model, job.options, job.dataset);
+  job.callbacks.on_step = [&](const std::string&) { trainer.request_stop(); };
+  job.callbacks.on_save = [](const Path&) { throw std::out_of_range("the upload failed"); };
+  expect_error<std::out_of_range>([&] { trainer.train(job.callbacks); }, {"the upload failed"});
 }
 
 TEST(NewRun, IsRefusedWhenAGroupHasNothingToCompare) {

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "policy/runtime.h"
+
+namespace zerodrift {
+
+// What a piece of work will hold, part by part, and the limits under which it does.
+struct MemoryPlan {
+  WorkLimits limits;
+  std::vector<std::pair<std::string, int64_t>> parts;  // they add up to the peak
+  int64_t tensor_peak = 0;  // the part of the peak that the device allocates
+  int64_t limit = 0;        // max_memory, or what the machine has free
+  bool stated_limit = false;
+  int64_t activations = 0;  // the sweep's part
+  bool on_gpu = false;      // all of it is the GPU's memory, and the host's is not planned
+
+  // Tensors that are held throughout.
+  void add_tensors(const char* name, int64_t bytes);
+  // The phases of a step, which take turns and so use the same memory.
+  void add_work(int64_t sweep, int64_t sampling, int64_t kv_cache, int64_t publication = 0);
+  // What add_work may still be given.
+  int64_t room() const;
+
+  // Of the process. If it does not fit, this is the least that would do.
+  int64_t peak() const;
+  bool fits() const { return peak() <= limit; }
+  // Throws InputError if it does not fit.
+  void check() const;
+  // Checks, and then holds the device to a stated limit.
+  void enforce(Device& device) const;
+};
+
+}  // namespace zerodrift

@@ -1,0 +1,72 @@
+// Each stored run has made one of two updates on its first batch, and holds a second, scored batch.
+// Their files are never written again: every release must open them as they are.
+#include "api/inspect.h"
+#include "support/errors.h"
+#include "support/job.h"
+
+namespace zerodrift::test {
+namespace {
+
+namespace fs = std::filesystem;
+
+class FormatOne : public testing::Test {
+ protected:
+  void expect_to_resume(const char* run, const char* digest) {
+    fs::copy(stored_ / run, job_.folder.path(), fs::copy_options::recursive);
+    std::vector<int64_t> rewarded;
+    job_.callbacks.reward = [&](const Rollout& rollout, int64_t step) {
+      rewarded.push_back(step);
+      return tiny_reward(rollout, step);
+    };
+    EXPECT_EQ(job_.resume().weights_digest, digest);
+    EXPECT_EQ(rewarded, std::vector<int64_t>{4});
+    EXPECT_EQ(verify_run({job_.folder.path(), {}, job_.model}), 5);
+  }
+
+  const Path stored_ = Path(ZERODRIFT_SOURCE_DIR) / "tests/data/format-1";
+  Job job_{{.max_steps = 5,
+            .prompts_per_step = 2,
+            .num_generations = 2,
+            .max_completion_length = 3,
+            .beta = 0.1,
+            .learning_rate = 1e-2,
+            .rollout_interval = 2,
+            .rollout_ahead = 1,
+            .threads = 1},
+           stored_ / "model"};
+};
+
+TEST_F(FormatOne, ResumesWithItsRolloutsInFlightToThePinnedDigest) {
+  expect_to_resume("run", "e815879dfc4ffd1b33f33ba86ca687fd");
+}
+
+TEST_F(FormatOne, AsTwoRanksWroteItResumesToTheSameDigest) {
+  expect_to_resume("two-ranks", "e815879dfc4ffd1b33f33ba86ca687fd");
+}
+
+TEST_F(FormatOne, WithAdaptersResumesToThePinnedDigest) {
+  job_.options.lora_r = 2;
+  expect_to_resume("adapters", "3697efede69585a4da41bede1b048479");
+}
+
+TEST_F(FormatOne, ALaterFormatIsRefusedAsSuchAndNotAsDamage) {
+  fs::copy(stored_ / "run", job_.folder.path(), fs::copy_options::recursive);
+  for (const char* name : {"run.json", "checkpoint-1/state.json"}) {
+    put_file(job_.folder / name, R"({"format_version": 999})");
+  }
+  expect_error([&] { job_.resume(); }, {"format_version 999", "release that wrote it"});
+  expect_error([&] { verify_run({job_.folder.path()}); }, {"format_version 999"});
+}
+
+TEST_F(FormatOne, OtherNumericsAreComparedButNotReplayed) {
+  fs::copy(stored_ / "run", job_.folder.path(), fs::copy_options::recursive);
+  Json record = read_json(job_.folder / "run.json");
+  record["numerics_version"] = 999;
+  put_file(job_.folder / "run.json", record.dump());
+  EXPECT_EQ(diff_runs(job_.folder.path(), stored_ / "run")["steps_compared"], 1);
+  expect_error([&] { verify_run({job_.folder.path(), {}, job_.model}); },
+               {"numerics_version 999", "release that wrote it"});
+}
+
+}  // namespace
+}  // namespace zerodrift::test
