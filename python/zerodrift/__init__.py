@@ -5,13 +5,18 @@ The names here and those in `zerodrift.rewards` are the public interface.
 
 from typing import TYPE_CHECKING, Any
 
+from zerodrift import rewards
 from zerodrift.config import GRPOConfig
 from zerodrift.errors import DriftError, InputError, RunError
 
 if TYPE_CHECKING:
     from zerodrift.trainer import GRPOTrainer
 
-__all__ = ["DriftError", "GRPOConfig", "GRPOTrainer", "InputError", "RunError"]
+__all__ = ["DriftError", "GRPOConfig", "GRPOTrainer", "InputError", "RunError", "rewards"]
+
+
+def __dir__() -> list[str]:
+    return __all__
 
 
 def __getattr__(name: str) -> Any:

@@ -5,7 +5,7 @@ their defaults, and an unknown or invalid one raises `InputError`. A model's fol
 adapter's.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 import numpy as np
@@ -67,6 +67,9 @@ class Weights:
     """
 
     def keys(self) -> list[str]: ...
+    def items(self) -> list[tuple[str, NDArray[np.float32]]]: ...
+    def __iter__(self) -> Iterator[str]: ...
+    def __len__(self) -> int: ...
     def __getitem__(self, name: str) -> NDArray[np.float32]:
         """A private copy; changes to it are committed when the callback returns."""
     def __setitem__(self, name: str, values: NDArray[np.float32]) -> None: ...
@@ -102,13 +105,15 @@ class Trainer:
         prompts: Sequence[Sequence[int]],
         dataset_digest: str = "",
         tokenizer_folder: str = "",
+        description: Mapping[str, str] = {},
     ) -> None:
         """Plans memory, then loads the model.
 
         `prompts` has one entry per dataset row, and a group's `row` indexes it. `dataset_digest`
         stands for whatever else of the data decides the result; a resume refuses a change in it
         or in the prompts. Saved models take their tokenizer files from `tokenizer_folder`, or
-        else from the model's.
+        else from the model's. `description` goes into run.json, and a resume names what has
+        changed in it.
         """
     @property
     def policy(self) -> Policy: ...
@@ -179,8 +184,8 @@ def diff(first_run: str, second_run: str) -> dict[str, Any]:
 
     Keys: `steps_compared`, `step` (None if they agree), `what` ("prompts", "samples", "rewards"
     or "weights"), `detail` (a sentence), `options` (name to its two values, for the
-    result-defining options that differ), `checkpoint_step` (the first checkpoint from `step` on
-    that both have, or None) and `tensors` (the names that differ there).
+    options, config keys and facts about the data that differ), `checkpoint_step` (the first
+    checkpoint from `step` on that both have, or None) and `tensors` (the names that differ there).
     """
 
 def probe_update(

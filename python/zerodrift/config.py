@@ -1,13 +1,11 @@
 """`GRPOConfig`. Its fields come from the table of options, and config.pyi spells them out."""
 
-import contextlib
 import copy
 import os
 from typing import Any
 
 from zerodrift import _engine
-from zerodrift.errors import InputError
-from zerodrift.options import Settings, all_options, find_option, resolve, trl
+from zerodrift.options import all_options, find_option, resolve, trl
 
 
 class GRPOConfig:
@@ -32,11 +30,8 @@ class GRPOConfig:
     def __getattr__(self, name: str) -> Any:
         if name not in all_options():
             raise AttributeError(f"GRPOConfig has no option {name!r}")
-        settings = Settings({})
         # Between two assignments the options may contradict each other, and yet be read.
-        with contextlib.suppress(InputError):
-            settings = resolve(vars(self))
-        return copy.copy(settings[name])
+        return copy.copy(resolve(vars(self), partly=True)[name])
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *(name for name in all_options() if name not in vars(self))]

@@ -88,6 +88,7 @@ class GRPOConfig:
     eval_steps: float | None
     eval_on_start: bool
     eval_split: str | None
+    eval_config: str | None
     num_generations_eval: int | None
     push_to_hub: bool
     hub_model_id: str | None
@@ -104,6 +105,8 @@ class GRPOConfig:
     activation_checkpointing: bool | None
     data_seed: int | None
     evaluation_strategy: str | None
+    model_revision: str | None
+    torch_dtype: str | None
     use_peft: bool | None
     def __init__(
         self,
@@ -192,6 +195,7 @@ class GRPOConfig:
         eval_steps: float | None = ...,
         eval_on_start: bool = ...,
         eval_split: str | None = ...,
+        eval_config: str | None = ...,
         num_generations_eval: int | None = ...,
         push_to_hub: bool = ...,
         hub_model_id: str | None = ...,
@@ -208,6 +212,8 @@ class GRPOConfig:
         activation_checkpointing: bool | None = ...,
         data_seed: int | None = ...,
         evaluation_strategy: str | None = ...,
+        model_revision: str | None = ...,
+        torch_dtype: str | None = ...,
         use_peft: bool | None = ...,
         **other_trl_options: Any,
     ) -> None: ...

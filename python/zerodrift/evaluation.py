@@ -29,6 +29,7 @@ def evaluate(
     """Mean reward and pass@k. A prompt is one observation, since its samples are correlated."""
     group_size = options["num_generations"]
     rewards: dict[str, list[float | None]] = {name: [] for name in task.reward_names}
+    logged: dict[str, list[float]] = {}  # by `log_metric`: a batch's mean, once for each prompt
     lengths: list[float] = []
     truncated: list[float] = []
     rows = iter(task.usable_rows)
@@ -38,8 +39,11 @@ def evaluate(
             group["row"] = next(rows)
             lengths += (len(completion["ids"]) for completion in group["completions"])
             truncated += (not completion["finished"] for completion in group["completions"])
-        for name, values in task.score(rollout, trainer_state)["rewards"].items():
+        scores = task.score(rollout, trainer_state)
+        for name, values in scores["rewards"].items():
             rewards[name] += values
+        for name, value in scores["metrics"].items():
+            logged.setdefault(name, []).extend([value] * len(rollout["groups"]))
 
     totals = [_weighted_sum(values, task.weights) for values in zip(*rewards.values(), strict=True)]
     by_prompt = [_mean(group) for group in _groups(totals, group_size)]
@@ -47,17 +51,20 @@ def evaluate(
     passes = [
         sum(value is not None and value >= 1 for value in group)
         for group in _groups(rewards[task.reward_names[0]], group_size)
+        if _known(group)
     ]
     for k in sorted({2**power for power in range(group_size.bit_length())} | {group_size}):
         chances = [pass_at_k(group_size, passed, k) for passed in passes]
         results |= {f"pass@{k}": _mean(chances), f"pass@{k}_stderr": _standard_error(chances)}
-    return {
-        **results,
+    results |= {
         **{f"rewards/{name}/mean": _mean(values) for name, values in rewards.items()},
         "completions/mean_length": _mean(lengths),
         "completions/clipped_ratio": _mean(truncated),
         "prompts": len(prompts),
         "skipped_prompts": len(task.prompts) - len(prompts),
+    }
+    return results | {
+        f"extra/{name}" if name in results else name: _mean(means) for name, means in logged.items()
     }
 
 

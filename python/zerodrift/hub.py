@@ -1,9 +1,11 @@
 """Models and datasets from the Hugging Face Hub, and models to it."""
 
 import contextlib
+import importlib
 import json
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -36,6 +38,11 @@ def is_repo_id(name: str) -> bool:
     return _REPO_ID.fullmatch(name) is not None
 
 
+def check_repo_id(name: str) -> None:
+    if not is_repo_id(name):
+        raise InputError(f"{name!r} is not a hub id such as 'user/model'; set hub_model_id")
+
+
 def resolve_model(
     name_or_path: str | os.PathLike[str], *, revision: str | None = None, weights: bool = True
 ) -> Path:
@@ -54,7 +61,7 @@ def resolve_model(
 
     from huggingface_hub import snapshot_download
 
-    with _download_errors(name, "model", revision):
+    with _download_errors(name, "model", revision), _bars_on_a_terminal_only():
         snapshot = snapshot_download(
             name,
             revision=revision,
@@ -72,7 +79,7 @@ def download_dataset(
     """Downloads the card, then the files that `select(names, card_path)` picks."""
     from huggingface_hub import HfApi, constants, hf_hub_download, snapshot_download
 
-    with _download_errors(repo_id, "dataset", None):
+    with _download_errors(repo_id, "dataset", None), _bars_on_a_terminal_only():
         folder = Path(snapshot_download(repo_id, repo_type="dataset", allow_patterns=[card]))
         commit = folder.name
         # The list is kept, since offline a partly filled cache would pass for the whole dataset.
@@ -108,8 +115,7 @@ def push_folder(
     token: str | None = None,
 ) -> str:
     """Uploads a model's folder in one commit, and returns the repository's address."""
-    if not is_repo_id(repo_id):
-        raise InputError(f"{repo_id!r} is not a hub id such as 'user/model'")
+    check_repo_id(repo_id)
     if not Path(folder).is_dir():
         raise InputError(f"the model folder {os.fspath(folder)!r} does not exist")
 
@@ -126,6 +132,18 @@ def push_folder(
             f"could not push to {repo_id}: {_reason(error)}. The model is safe in {folder}"
         ) from None
     return str(repo)
+
+
+@contextlib.contextmanager
+def _bars_on_a_terminal_only() -> Iterator[None]:
+    bars = importlib.import_module("huggingface_hub.utils")  # It has no list of exports.
+    with contextlib.ExitStack() as restore:
+        # The variable overrides these calls, with a warning.
+        chosen = "HF_HUB_DISABLE_PROGRESS_BARS" in os.environ or bars.are_progress_bars_disabled()
+        if not (chosen or sys.stderr.isatty()):
+            bars.disable_progress_bars()
+            restore.callback(bars.enable_progress_bars)
+        yield
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ class Model:
     folder: Path
     tokenizer: Tokenizer | None
     options: dict[str, Any]
+    vocab_size: int | None  # None if config.json is at fault, which the engine will say
 
     @classmethod
     def find(
@@ -51,7 +53,15 @@ class Model:
             if options.get("valid_vocab_size") is None:
                 options["valid_vocab_size"] = tokenizer.size
             options.setdefault("eos_token_ids", list(tokenizer.eos_token_ids))
-        return cls(folder, tokenizer, options)
+        model = cls(folder, tokenizer, options, _vocab_size(base or folder))
+        model.check_ids(settings["eos_token_ids"], "eos_token_ids")
+        return model
+
+    def check_ids(self, ids: Sequence[int], what: str, limit: int | None = None) -> None:
+        """They must be ids of the model, and below `limit` too."""
+        limit = min(filter(None, (limit, self.vocab_size)), default=None)
+        if limit is not None and max(ids, default=0) >= limit:
+            raise InputError(f"{what} holds the token {max(ids)}, but ids run up to {limit - 1}")
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -89,6 +99,11 @@ def find_base(folder: Path, name: str | None, *, weights: bool = True) -> Path |
         raise InputError(
             f"the adapter {folder} needs its base, but {error}; set base_model"
         ) from None
+
+
+def _vocab_size(folder: Path) -> int | None:
+    size = read_object(folder / "config.json").get("vocab_size")
+    return size if isinstance(size, int) and size > 0 else None
 
 
 def _end_of_turn(tokenizer: Tokenizer, variables: dict[str, Any]) -> list[int]:

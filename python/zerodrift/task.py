@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 from typing import Any
 
 from zerodrift import _engine
@@ -12,17 +13,43 @@ from zerodrift.errors import InputError, RunError
 from zerodrift.model import Model
 from zerodrift.options import Settings
 from zerodrift.rewards.runner import RewardRunner
+from zerodrift.terminal import notice
+
+_DATA_OPTIONS = (
+    *("prompt_column", "answer_column", "system_prompt", "chat_template_kwargs"),
+    *("dataset_config", "dataset_split"),
+)
 
 
-def read_dataset(source: Any, settings: Settings, split: str | None) -> Dataset:
-    return load_dataset(
+def path_of(source: Any) -> str | None:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else None
+
+
+def read_dataset(source: Any, settings: Settings) -> Dataset:
+    return _read(source, settings, settings["dataset_split"], settings["dataset_config"], False)
+
+
+def read_held_out(source: Any, settings: Settings, training_path: str | None) -> Dataset:
+    shared = training_path is not None and path_of(source) == training_path
+    config = settings["eval_config"] or (settings["dataset_config"] if shared else None)
+    return _read(source, settings, settings["eval_split"], config, True)
+
+
+def _read(
+    source: Any, settings: Settings, split: str | None, config: str | None, held_out: bool
+) -> Dataset:
+    dataset = load_dataset(
         source,
         prompt_column=settings["prompt_column"],
         answer_column=settings["answer_column"],
         system_prompt=settings["system_prompt"],
         split=split,
-        config_name=settings["dataset_config"],
+        config_name=config,
+        held_out=held_out,
     )
+    if settings["chat_template_kwargs"] and isinstance(dataset.rows[0]["prompt"], str):
+        notice("chat_template_kwargs has no effect on plain prompts; see system_prompt")
+    return dataset
 
 
 def encode_prompts(dataset: Dataset, model: Model, settings: Settings) -> list[list[int]]:
@@ -49,7 +76,8 @@ class Task:
     def __init__(
         self, dataset: Dataset, reward_funcs: Any, model: Model, settings: Settings
     ) -> None:
-        self._dataset = dataset
+        self.dataset = dataset
+        self._settings = settings
         self._cancelled = False
         self._rewards = RewardRunner(
             reward_funcs,
@@ -83,6 +111,15 @@ class Task:
         self._cancelled = False
 
     def digest(self) -> str:
-        """Stands for all that decides the rewards, so that a resume notices a change in it."""
-        identity = json.dumps([self._dataset.digest, self._rewards.identity()], sort_keys=True)
+        """Stands for the rows and the rewards' names, neither of which a resume may change."""
+        identity = json.dumps([self.dataset.digest, self.reward_names], sort_keys=True)
         return hashlib.sha256(identity.encode()).hexdigest()[:32]
+
+    def description(self) -> dict[str, str]:
+        """What it was made from, for `run.json`."""
+        options = {name: self._settings[name] for name in _DATA_OPTIONS}
+        return {
+            **{name: str(value) for name, value in options.items() if value is not None},
+            "reward_funcs": ", ".join(self.reward_names),
+            **{f"the code of {name}": code for name, code in self._rewards.fingerprints().items()},
+        }

@@ -13,12 +13,13 @@ from typing import Any
 
 from zerodrift import _engine
 from zerodrift.config import GRPOConfig
+from zerodrift.data import holds_several
 from zerodrift.errors import InputError
 from zerodrift.evaluation import evaluate
-from zerodrift.hub import name_base_by_hub_id, push_folder
+from zerodrift.hub import check_repo_id, name_base_by_hub_id, push_folder
 from zerodrift.model import Model
 from zerodrift.options import Settings, apply_peft_config, resolve
-from zerodrift.task import Task, read_dataset
+from zerodrift.task import Task, path_of, read_dataset, read_held_out
 from zerodrift.terminal import notice
 from zerodrift.text import tokenizer_folder
 from zerodrift.training.cadence import Cadence, steps_per_epoch
@@ -91,6 +92,8 @@ class GRPOTrainer:
             raise InputError(
                 "evaluation during training is asked for, but there is no eval_dataset"
             )
+        if settings["push_to_hub"]:
+            check_repo_id(self._repository())
         for text in settings.notices:
             notice(text)
 
@@ -101,7 +104,7 @@ class GRPOTrainer:
             hooks.add(callback)
 
         # The data comes first: a fault in it should not wait for a download.
-        dataset = read_dataset(train_dataset, settings, settings["dataset_split"])
+        dataset = read_dataset(train_dataset, settings)
         own_tokenizer = None
         if processing_class is not None:
             scratch = tempfile.mkdtemp(prefix="zerodrift-")
@@ -111,7 +114,11 @@ class GRPOTrainer:
         self._model = found.for_prompts(dataset, settings)
         self._reward_funcs = reward_funcs
         task = Task(dataset, reward_funcs, self._model, settings)
+        self._source = path_of(train_dataset)
         eval_tasks = {} if eval_dataset is None else self._eval_tasks(eval_dataset)
+        for prefix, held_out in eval_tasks.items():
+            if held_out.dataset.digest == dataset.digest:
+                notice(f"the {prefix} dataset has the very rows that are trained on")
 
         epoch_steps = steps_per_epoch(settings, len(task.usable_rows))
         options = dict(self._model.options)
@@ -124,6 +131,7 @@ class GRPOTrainer:
                 task.prompts,
                 task.digest(),
                 str(own_tokenizer or ""),
+                task.description() | ({"dataset": self._source} if self._source else {}),
             )
         self._state.max_steps = engine.total_steps
         cadence = Cadence(settings, engine.total_steps, epoch_steps)
@@ -165,7 +173,7 @@ class GRPOTrainer:
         resume = resume_from_checkpoint
         if resume is None:
             resume = self._args.resume_from_checkpoint or False
-        source = resume if isinstance(resume, bool) else os.fspath(resume)
+        source = resume if isinstance(resume, bool) else _expanded(resume)
         fields = together(self._run.engine, "train", lambda: self._train(source)._asdict())
         output = TrainOutput(**fields)
         self._state.global_step = output.global_step
@@ -214,7 +222,7 @@ class GRPOTrainer:
 
         Adapters are written alone, as PEFT reads them, or with `merge` added into their base.
         """
-        folder = self._args.output_dir if output_dir is None else os.fspath(output_dir)
+        folder = self._args.output_dir if output_dir is None else _expanded(output_dir)
         self._run.engine.policy.save(folder, self._args.save_dtype, merge)
 
     def push_to_hub(self, **model_card: Any) -> str:
@@ -246,29 +254,35 @@ class GRPOTrainer:
 
     def _eval_tasks(self, source: Any) -> dict[str, Task]:
         """By the prefix of their metrics."""
-        split = self._settings["eval_split"]
         sources = {"eval": source}
-        if isinstance(source, Mapping) and split is None:
+        if holds_several(source) and self._settings["eval_split"] is None:
             sources = {f"eval_{name}": dataset for name, dataset in source.items()}
+        settings = self._settings
         return {
             prefix: Task(
-                read_dataset(dataset, self._settings, split),
+                read_held_out(one, settings, self._source),
                 self._reward_funcs,
                 self._model,
-                self._settings,
+                settings,
             )
-            for prefix, dataset in sources.items()
+            for prefix, one in sources.items()
         }
+
+    def _repository(self) -> str:
+        return self._args.hub_model_id or Path(self._args.output_dir).resolve().name
 
     def _push(self, folder: Path) -> str:
         args = self._args
-        repository = args.hub_model_id or Path(args.output_dir).resolve().name
         name_base_by_hub_id(folder)
         address = push_folder(
-            folder, repository, private=args.hub_private_repo, token=args.hub_token
+            folder, self._repository(), private=args.hub_private_repo, token=args.hub_token
         )
         notice(f"the model is at {address}")
         return address
+
+
+def _expanded(path: StrPath) -> str:
+    return str(Path(path).expanduser())
 
 
 def _refuse_arguments(arguments: Mapping[str, Any]) -> None:

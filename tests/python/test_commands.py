@@ -205,3 +205,30 @@ def test_report_writes_a_page_of_the_run(train, cli, dataset_file, tmp_path):
     page = tmp_path / "run" / "report.html"
     assert cli("report", tmp_path / "run").out == f"{page}\n"
     assert "reward" in page.read_text()
+
+
+def test_a_prompt_flag_displaces_a_training_configs_dataset(cli, model, dataset_file, tmp_path):
+    config = tmp_path / "run.yaml"
+    config.write_text(f"model: {model}\ndataset: {dataset_file}\nmax_completion_length: 2\n")
+    assert len(cli("generate", config=config, prompt="12=").records()) == 1
+
+
+def test_generate_reads_a_pipe(model, dataset_file):
+    words = command_line("generate", model=model, dataset="/dev/stdin", max_completion_length=2)
+    done = subprocess.run(words, input=dataset_file.read_bytes(), capture_output=True, check=True)
+    assert len(done.stdout.splitlines()) == 6
+
+
+def test_a_token_that_the_model_lacks_is_placed(cli, model, tmp_path):
+    path = tmp_path / "ids.jsonl"
+    path.write_text("".join(f'{{"prompt_ids": [1], "completion_ids": [{n}]}}\n' for n in (2, 999)))
+    refusal = cli("score", model=model, dataset=path).refusal()
+    assert "ids.jsonl:2: completion_ids holds the token 999" in refusal
+    assert "eos_token_ids" in cli("generate", model=model, prompt="1", eos_token_ids=999).refusal()
+
+
+def test_a_bad_hub_id_is_refused_before_training(cli, model, dataset_file, tmp_path):
+    flags = {"model": model, "dataset": dataset_file, "output_dir": tmp_path / "run"}
+    flags |= {"reward_funcs": VARIETY, "push_to_hub": True, "hub_model_id": "bad id"}
+    assert "hub_model_id" in cli("train", **flags).refusal()
+    assert not (tmp_path / "run").exists()

@@ -141,3 +141,18 @@ def test_the_hub_token_is_never_shown():
     config = GRPOConfig(hub_token="hf_secret")
     assert config.hub_token == "hf_secret"
     assert "hf_secret" not in f"{config} {config.to_dict()}"
+
+
+def test_a_contradiction_between_some_fields_leaves_the_others_true():
+    config = GRPOConfig(bf16=True, per_device_train_batch_size=16)
+    config.num_generations = 6
+    assert config.dtype == "bfloat16"
+
+
+def test_the_model_keys_of_trls_yaml_files_are_understood():
+    settings = resolve(vars(GRPOConfig(model_revision="v2", torch_dtype="bfloat16")))
+    assert (settings["model_init_kwargs"]["revision"], settings["dtype"]) == ("v2", "bfloat16")
+
+
+def test_a_tilde_in_an_output_path_is_the_home_folder():
+    assert GRPOConfig("~/run").output_dir == str(Path.home() / "run")

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from zerodrift.data import load_dataset, read_rows, read_yaml
+from zerodrift.data import Selection, load_dataset, read_rows, read_yaml
 from zerodrift.data import rows as limits
 from zerodrift.errors import InputError
 
@@ -209,7 +209,7 @@ def test_sources_that_are_no_dataset_are_refused():
 
 def test_raw_rows_need_no_prompt(write):
     row = {"prompt_ids": [1, 2], "completion_ids": [3, 4]}
-    assert read_rows(write("ids.json", json.dumps(row))).rows == [row]
+    assert read_rows(write("ids.json", json.dumps(row)), Selection()).rows == [row]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -251,7 +251,7 @@ cells = st.text(st.sampled_from("ab7é ,;\t|\"'\n\\\u2028"), max_size=8)
 @given(st.lists(st.tuples(cells, cells), min_size=1, max_size=4), st.sampled_from(",;\t|"))
 def test_what_a_csv_writer_writes_is_read_back(write, pairs, delimiter):
     rows = [{"prompt": prompt + "?", "answer": answer} for prompt, answer in pairs]
-    assert read_rows(write("a.csv", table(rows, delimiter))).rows == rows
+    assert read_rows(write("a.csv", table(rows, delimiter)), Selection()).rows == rows
 
 
 @seeded
@@ -263,3 +263,41 @@ def test_a_damaged_file_loads_or_is_refused_by_name(write, name, offset, noise):
         assert all(row["prompt"] for row in load_dataset(path).rows)
     except InputError as error:
         assert name in str(error)
+
+
+def test_a_line_inside_a_quoted_cell_is_never_the_header(write):
+    rows = [{"prompt": "Fill in:\nQuestion | Answer\n1+1 | 2\n3+3 | ?", "label": "6"}]
+    assert load_dataset(write("grid.csv", table(rows))).rows == load_dataset(rows).rows
+
+
+def test_a_dict_of_columns_is_one_dataset():
+    columns = {name: [row[name] for row in ROWS] for name in ROWS[0]}
+    assert load_dataset(columns).digest == load_dataset(ROWS).digest
+
+
+@pytest.mark.parametrize(
+    ("choice", "message"),
+    [
+        ({"split": "test"}, "no splits, so dataset_split 'test'"),
+        ({"split": "train", "held_out": True}, "no splits, so eval_split 'train'"),
+        ({"config_name": "main"}, "no configurations, so dataset_config 'main'"),
+    ],
+)
+def test_a_part_that_the_source_lacks_is_refused(write, choice, message):
+    files = {"a.jsonl": JSONL, "a.csv": CSV, "a.json": json.dumps({"data": ROWS})}
+    for source in (ROWS, *(write(name, text) for name, text in files.items())):
+        with pytest.raises(InputError, match=message):
+            load_dataset(source, **choice)
+        assert len(load_dataset(source, split="train")) == 2
+
+
+def test_a_file_is_the_split_that_its_name_says(write):
+    assert len(load_dataset(write("dev.jsonl", JSONL), split="validation", held_out=True)) == 2
+
+
+def test_a_folders_held_out_split_is_not_its_training_one_and_strays_are_named(write, capsys):
+    write("parts/train.jsonl", JSONL * 2)
+    write("parts/test.jsonl", JSONL)
+    folder = write("parts/more.jsonl", JSONL).parent
+    assert [len(load_dataset(folder, held_out=held_out)) for held_out in (False, True)] == [4, 2]
+    assert "not read: more.jsonl" in capsys.readouterr().err

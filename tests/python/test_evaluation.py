@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from pathlib import Path
 
 import pytest
 from runs import SMALL_RUN, VARIETY, logs
@@ -79,3 +80,47 @@ def test_the_command_on_the_saved_model_repeats_the_trainers_evaluation(
         "eval", model=tmp_path / "run/final", dataset=dataset_file, reward_funcs=VARIETY, **flags
     )
     assert done.records() == [expected]
+
+
+def test_a_row_that_cannot_be_graded_is_no_failure_and_logged_metrics_are_reported(make_trainer):
+    def graded(gold, log_metric, **_):
+        log_metric("seen", 3)
+        log_metric("reward", 7)
+        return gold
+
+    rows = [{"prompt": "1", "gold": 1}, {"prompt": "2", "gold": None}]
+    trainer = make_trainer(rewards=graded, rows=rows, eval_dataset=rows, max_steps=1)
+    metrics = trainer.evaluate()
+    names = ("pass@1", "reward", "seen", "extra/reward")
+    assert [metrics[f"eval_{name}"] for name in names] == [1, 1, 3, 7]
+    trainer.train()
+    (step,) = logs(Path(trainer.args.output_dir))["metrics.jsonl"]
+    assert [step[name] for name in names[1:]] == [1, 3, 7]
+
+
+def test_evaluating_on_the_training_rows_is_announced(make_trainer, prompt_rows, capsys):
+    make_trainer(eval_dataset=prompt_rows[:3])
+    assert capsys.readouterr().err == ""
+    make_trainer(eval_dataset=prompt_rows)
+    assert "the very rows that are trained on" in capsys.readouterr().err
+
+
+def test_eval_takes_the_held_out_data_of_a_training_config(cli, model, dataset_file, tmp_path):
+    rows = dataset_file.read_text().splitlines(keepends=True)
+    for name, count in {"a/main/train": 6, "a/main/test": 3, "a/other/test": 1, "b": 2}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / f"{name}.jsonl").write_text("".join(rows[:count]))
+    config = tmp_path / "run.yaml"
+    shared = {**SMALL_RUN, "model": model, "reward_funcs": VARIETY, "dataset": tmp_path / "a"}
+    shared |= {"dataset_config": "main", "output_dir": tmp_path / "run", "max_steps": 1}
+    for choice, count in (
+        ({"eval_split": "test"}, 3),
+        ({"eval_dataset": tmp_path / "a"}, 3),
+        ({"eval_dataset": tmp_path / "a", "eval_config": "other"}, 1),
+        ({"eval_dataset": tmp_path / "b.jsonl"}, 2),
+    ):
+        config.write_text("".join(f"{key}: {value}\n" for key, value in (shared | choice).items()))
+        assert cli("eval", config=config).records()[0]["prompts"] == count
+        (trained,) = cli("train", config=config, overwrite_output_dir=True).records()
+        assert trained["eval_prompts"] == count
+    assert cli("eval", config=config, dataset=tmp_path / "a").records()[0]["prompts"] == 6

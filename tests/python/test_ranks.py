@@ -127,6 +127,18 @@ def test_options_that_differ_are_named_once(flags, tmp_path):
 
 
 @needs_mpi
+def test_an_output_folder_that_a_learner_cannot_see_is_refused_at_the_start(flags, tmp_path):
+    # Each rank finds another folder under this one name, as on hosts with disks of their own.
+    words = command_line("train", output_dir="/proc/self/cwd/run", **flags)
+    (tmp_path / "other").mkdir()
+    here, there = (["-wdir", folder, *words] for folder in (tmp_path, tmp_path / "other"))
+    finished = mpirun(1, [*here, ":", "-n", 1, *there])
+    assert finished.status == 2
+    (message,) = messages(finished)
+    assert "rank 1 does not see the output_dir" in message
+
+
+@needs_mpi
 @pytest.mark.parametrize("rank", [0, 2])
 def test_a_rank_that_leaves_early_ends_the_job(model, tmp_path, rank):
     finished = mpirun(3, script(model, tmp_path / "run", f"rank {rank} leaves"))

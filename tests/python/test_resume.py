@@ -185,3 +185,14 @@ def test_a_signal_ends_the_command_with_a_checkpoint(model, dataset_file, tmp_pa
 
 def test_a_run_survives_sigkill(tmp_path):
     assert soak.soak(tmp_path, kills=4, seed=1).endswith("the unbroken run's")
+
+
+def test_a_changed_reward_is_announced_and_changed_data_is_named(make_trainer, capsys):
+    make_trainer(stop_after_steps=1).train()
+    assert "raise or drop stop_after_steps" in capsys.readouterr().err
+    with pytest.raises(InputError, match='system_prompt was null and is now "hi"'):
+        make_trainer(system_prompt="hi").train(resume_from_checkpoint=True)
+    make_trainer(stop_after_steps=2).train(resume_from_checkpoint=True)
+    assert "Since the checkpoint" not in capsys.readouterr().err
+    make_trainer(rewards=at_step_two(list)).train(resume_from_checkpoint=True)
+    assert "Since the checkpoint, the code of variety was" in capsys.readouterr().err

@@ -90,13 +90,12 @@ def test_the_format_reward_sees_a_think_block_that_the_template_opened():
     assert scores["rewards"] == {"think_format_reward": [1, 0, 1, 0]}
 
 
-def test_names_are_distinct_and_identify_the_functions():
+def test_names_are_distinct():
     def length(completions, scale):
         return completions
 
     several = runner(["numeric", lambda: 0, lambda: 0, functools.partial(length, scale=2)])
     assert several.names == ["numeric", "<lambda>", "<lambda>_2", "length"]
-    assert several.identity() != runner("numeric").identity()
 
 
 def test_a_missing_column_is_found_before_training():
@@ -251,3 +250,10 @@ def test_a_function_may_use_signals_and_a_handler_may_cancel():
     cancellable = runner(rings, timeout=60)
     with pytest.raises(RunError, match="'rings' was cancelled"):
         cancellable(rollout(), None)
+
+
+@pytest.mark.parametrize(("column", "reward"), [(None, 0), ("gold", 1)])
+def test_built_in_rewards_grade_against_the_column_that_was_named(column, reward):
+    rows = [{"prompt": "a", "solution": "First 3, then 4", "gold": "7"}] * 2
+    graded = RewardRunner("accuracy_reward", load_dataset(rows, answer_column=column), Characters())
+    assert graded(rollout([r"\boxed{7}"]), None)["rewards"]["accuracy_reward"] == [reward] * 2

@@ -1,9 +1,12 @@
+import functools
 import sys
 
+import numpy as np
 import pytest
 
 from zerodrift import rewards
 from zerodrift.errors import InputError
+from zerodrift.rewards.loading import fingerprint, load_reward
 
 
 def test_numeric_takes_either_style_of_completion_and_any_kind_of_answer():
@@ -45,7 +48,7 @@ def test_cosine_scaling_favours_short_right_and_long_wrong_answers():
     assert reward(completions, ["2"] * 4, [[], [0] * 9] * 2) == [1, 0.5, -1, -0.5]
 
 
-def test_a_math_verify_time_out_is_announced_and_recorded(monkeypatch, caplog):
+def test_a_math_verify_time_out_is_announced_and_recorded(monkeypatch, capsys):
     import math_verify
 
     def time_out(*_, **__):
@@ -55,7 +58,7 @@ def test_a_math_verify_time_out_is_announced_and_recorded(monkeypatch, caplog):
     logged = {}
     assert rewards.accuracy_reward([r"\boxed{2}"], ["2"], log_extra=logged.__setitem__) == [0]
     assert logged["answer_parsed"] == ["[timeout]"]
-    assert "ran out of time" in caplog.text
+    assert "ran out of time" in capsys.readouterr().err
 
 
 @pytest.fixture
@@ -70,7 +73,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_a_reward_file_runs_once_and_may_import_its_neighbours(folder):
-    first, second = map(rewards.load_reward, ["json.py:first", "./json.py:second"])
+    first, second = map(load_reward, ["json.py:first", "./json.py:second"])
     assert first() == 3
     assert first.__globals__ is second.__globals__
 
@@ -96,4 +99,22 @@ class Model:
 )
 def test_a_bad_reward_is_refused_by_name(folder, spec, message):
     with pytest.raises(InputError, match=message):
-        rewards.load_reward(spec)
+        load_reward(spec)
+
+
+def test_numeric_takes_an_array_of_accepted_answers():
+    answers = [np.array(["1"]), np.array([2, 1]), np.array([2, 3])]
+    assert rewards.numeric(["#### 1"] * 3, answers) == [1, 1, 0]
+
+
+def test_a_fingerprint_follows_the_source_and_the_bound_values():
+    def scaled(completions, factor=1):
+        return [factor] * len(completions)
+
+    def shifted(completions, factor=1):
+        return [factor + 1] * len(completions)
+
+    made = [rewards.get_cosine_scaled_reward(length) for length in (10, 20, 10)]
+    functions = [scaled, shifted, functools.partial(scaled, factor=2), len, *made]
+    prints = list(map(fingerprint, functions))
+    assert (len(set(prints)), prints[-1]) == (len(functions) - 1, prints[-3])

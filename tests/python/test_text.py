@@ -74,12 +74,12 @@ def test_a_template_file_wins_over_the_config(tmp_path):
     assert save(tmp_path).render(CHAT) == "from the file"
 
 
-def test_a_template_gets_a_fixed_date_and_the_user_is_told_once(tmp_path, caplog):
+def test_a_template_gets_a_fixed_date_and_the_user_is_told_once(tmp_path, capsys):
     tokenizer = save(tmp_path, "{{ strftime_now('%Y-%m-%d') }}")
     assert tokenizer.render(CHAT, {"today": "2030-02-03"}) == "2030-02-03"
-    assert not caplog.records
+    assert not capsys.readouterr().err
     assert [tokenizer.render(CHAT), tokenizer.render(CHAT)] == ["2025-01-01"] * 2
-    assert len(caplog.records) == 1
+    assert capsys.readouterr().err.count("today's date") == 1
 
 
 @pytest.mark.parametrize(

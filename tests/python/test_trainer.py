@@ -172,6 +172,8 @@ def test_a_weight_update_is_whole_or_absent(make_trainer, tmp_path):
         weights["model.norm.weight"] *= 2
 
     def fail_half_way(weights):
+        assert list(weights) == weights.keys() == [name for name, _ in weights.items()]
+        assert "model.norm.weight" in weights
         double(weights)
         raise ZeroDivisionError
 

@@ -44,6 +44,8 @@ def parse(argv: Sequence[str]) -> Request:
 
     folders = {folder: flags.pop(folder) for folder in command.folders}
     values = _read_config(flags.pop("config")) if "config" in flags else {}
+    if command.adapts_config is not None:
+        command.adapts_config(values, flags)
     for key, text in flags.items():
         parse_text = typed[key].parse
         values[key] = list(map(parse_text, text)) if typed[key].list else parse_text(text)

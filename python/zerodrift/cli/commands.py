@@ -1,7 +1,7 @@
 """The commands, and what each one takes."""
 
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,11 +38,12 @@ _SAMPLING = {
     *("seed", "num_generations", "max_completion_length", "ignore_eos", "eos_token_ids"),
     *("temperature", "top_k", "top_p", "min_p", "valid_vocab_size", "dtype", "bf16", "use_cpu"),
     *("prompt_column", "system_prompt", "chat_template_kwargs", "model_init_kwargs"),
-    *("dataset_config", "dataset_split"),
+    *("dataset_config", "dataset_split", "model_revision", "torch_dtype"),
 }
 _REWARDING = {"answer_column", "reward_weights", "reward_timeout", "max_prompt_length"}
 _OUTPUT = ("output_dir", "overwrite_output_dir", "stop_after_steps", "save_")
 _MERGING = {"output_dir", "save_dtype", "base_model", "threads", "model_init_kwargs"}
+_RANKS = ("sampler_", "expert_parallel")
 
 
 def _any(option: Option) -> bool:
@@ -51,7 +52,7 @@ def _any(option: Option) -> bool:
 
 def _changes_no_bit(option: Option) -> bool:
     layout = option.engine and option.role == "layout"
-    return layout and not option.name.startswith((*_OUTPUT, "lora_"))
+    return layout and not option.name.startswith((*_OUTPUT, *_RANKS, "lora_"))
 
 
 def _affects_sampling(option: Option) -> bool:
@@ -60,7 +61,21 @@ def _affects_sampling(option: Option) -> bool:
 
 
 def _affects_evaluation(option: Option) -> bool:
-    return _affects_sampling(option) or option.name in _REWARDING
+    return _affects_sampling(option) or option.name in (*_REWARDING, "eval_split", "eval_config")
+
+
+def _prompt_over_dataset(config: dict[str, Any], flags: Collection[str]) -> None:
+    if "prompt" in flags:
+        for name in ("dataset", "dataset_split", "dataset_config"):
+            config.pop(name, None)
+
+
+def _held_out_over_training(config: dict[str, Any], flags: Collection[str]) -> None:
+    if generations := config.pop("num_generations_eval", None):
+        config["num_generations"] = generations
+    if "dataset" in flags:
+        for name in ("eval_dataset", "eval_split", "eval_config"):
+            config.pop(name, None)
 
 
 @dataclass(frozen=True)
@@ -73,6 +88,8 @@ class Command:
     defaults: dict[str, Any] = field(default_factory=dict)  # where they are not the config's
     # Whether it takes a training run's config file, and passes over what it has no use for.
     shares_config: bool = False
+    # Edits what such a file says, given the names of the flags.
+    adapts_config: Callable[[dict[str, Any], Collection[str]], None] | None = None
     trains: bool = False
 
 
@@ -94,6 +111,7 @@ COMMANDS = {
         uses=_affects_sampling,
         defaults={"num_generations": 1},
         shares_config=True,
+        adapts_config=_prompt_over_dataset,
     ),
     "score": Command(
         "Print the learner's log-probs of given completions, a JSON line for each.",
@@ -105,9 +123,10 @@ COMMANDS = {
     "eval": Command(
         "Measure mean reward and pass@k, with their standard errors.",
         "inference:evaluate",
-        ("model", "dataset", "reward_funcs"),
+        ("model", "dataset", "eval_dataset", "reward_funcs"),
         uses=_affects_evaluation,
         shares_config=True,
+        adapts_config=_held_out_over_training,
     ),
     "merge": Command(
         "Add an adapter into a copy of its base, and write that as a plain model.",

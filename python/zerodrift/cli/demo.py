@@ -12,12 +12,14 @@ from zerodrift.trainer import GRPOTrainer
 from zerodrift.training.ranks import is_first_rank
 
 _HELD_OUT = 500
+_NO_FILES = "without --output_dir the demo keeps no files, so it cannot be resumed after all"
 
 
 def run(request: Request) -> None:
     with contextlib.ExitStack() as cleanup:
         options = dict(request.options)
-        if "output_dir" not in options:
+        keeps_files = "output_dir" in options
+        if not keeps_files:
             options["output_dir"] = cleanup.enter_context(tempfile.TemporaryDirectory())
             cleanup.push(_say_if_unfinished)
         args = GRPOConfig(**options)
@@ -33,15 +35,17 @@ def run(request: Request) -> None:
             example = rows[0]["prompt"]
             say(f"A random model learns to answer prompts like {example} with the top digit.")
         before = trainer.evaluate()["eval_pass@1"]
-        digest = trainer.train().metrics["weights_digest"]
+        outcome = trainer.train().metrics
+        if outcome["stopped"] and not keeps_files:
+            notice(_NO_FILES)
         after = trainer.evaluate()["eval_pass@1"]
     if not is_first_rank():
         return
     print(f"held-out accuracy before: {before:.1%}")
     print(f"held-out accuracy after:  {after:.1%}")
-    print(f"weights digest:           {digest}")
+    print(f"weights digest:           {outcome['weights_digest']}")
 
 
 def _say_if_unfinished(error: type[BaseException] | None, *_: object) -> None:
     if error in (KeyboardInterrupt, SystemExit):
-        notice("without --output_dir the demo keeps no files, so it cannot be resumed after all")
+        notice(_NO_FILES)

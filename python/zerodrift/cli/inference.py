@@ -1,16 +1,15 @@
 """`generate`, `score`, `eval` and `merge`."""
 
-import os
 from pathlib import Path
 
 from zerodrift import evaluation
 from zerodrift.cli.commands import Request
 from zerodrift.config import GRPOConfig
-from zerodrift.data import Rows, read_rows
+from zerodrift.data import Rows, Selection, read_rows
 from zerodrift.errors import InputError
 from zerodrift.model import Model
 from zerodrift.options import Settings, resolve
-from zerodrift.task import Task, encode_prompts, read_dataset
+from zerodrift.task import Task, encode_prompts, read_dataset, read_held_out
 from zerodrift.terminal import json_line, notice
 from zerodrift.training.state import TrainerState
 
@@ -29,10 +28,13 @@ def generate(request: Request) -> None:
         raise InputError("generate needs either --prompt or --dataset")
     settings = settings_of(request)
     model = Model.find(request.require("model"), settings)
-    source = request.arguments.get("dataset") or [{"prompt": request.require("prompt")}]
-    prompts = _given_prompt_ids(_raw_rows(source, settings))
+    if "dataset" in request.arguments:
+        rows = _raw_rows(request.require("dataset"), settings)
+    else:
+        rows = Rows([{"prompt": request.require("prompt")}], ["--prompt"])
+    prompts = _given_prompt_ids(rows, model)
     if prompts is None:
-        dataset = read_dataset(source, settings, settings["dataset_split"])
+        dataset = read_dataset(rows, settings)
         prompts = encode_prompts(dataset, model, settings)
         model = model.for_prompts(dataset, settings)
 
@@ -55,9 +57,9 @@ def score(request: Request) -> None:
     source = request.require("dataset")
     model = Model.find(request.require("model"), settings)
     rows = _raw_rows(source, settings)
-    prompts = _given_prompt_ids(rows)
-    if rows is None or prompts is None:
-        rows = read_dataset(source, settings, settings["dataset_split"])
+    prompts = _given_prompt_ids(rows, model)
+    if prompts is None:
+        rows = read_dataset(rows, settings)
         prompts = encode_prompts(rows, model, settings)
     pairs = [(ids, _completion_ids(rows, index, model)) for index, ids in enumerate(prompts)]
     policy = model.load_policy()
@@ -71,7 +73,11 @@ def evaluate(request: Request) -> None:
     # Greedy samples of one prompt are all the same.
     group_size = 1 if settings["temperature"] == 0 else settings["num_generations"]
     settings.values.setdefault("num_generations", group_size)
-    dataset = read_dataset(request.require("dataset"), settings, settings["dataset_split"])
+    if request.arguments.get("eval_dataset") or settings["eval_split"]:
+        source = request.arguments.get("eval_dataset") or request.require("dataset")
+        dataset = read_held_out(source, settings, request.arguments.get("dataset"))
+    else:
+        dataset = read_dataset(request.require("dataset"), settings)
     model = Model.find(request.require("model"), settings).for_prompts(dataset, settings)
     task = Task(dataset, request.require("reward_funcs"), model, settings)
     print(json_line(evaluation.evaluate(model.load_policy(), task, model.options, TrainerState())))
@@ -91,24 +97,24 @@ def merge(request: Request) -> None:
     print(output)
 
 
-def _raw_rows(source: object, settings: Settings) -> Rows | None:
-    """A local dataset as it is written, since rows of ids need have no `prompt`."""
-    if not isinstance(source, str) or not os.path.lexists(Path(source).expanduser()):
-        return None
-    split, config_name = settings["dataset_split"], settings["dataset_config"]
-    return read_rows(source, split=split, config_name=config_name)
+def _raw_rows(source: str, settings: Settings) -> Rows:
+    """A dataset as it is written, since rows of ids need have no `prompt`."""
+    names = ["prompt_ids", "completion_ids", "completion", settings["prompt_column"] or "prompt"]
+    return read_rows(
+        source, Selection(settings["dataset_split"], settings["dataset_config"]), names
+    )
 
 
-def _given_prompt_ids(rows: Rows | None) -> list[list[int]] | None:
-    if rows is None or "prompt_ids" not in rows.rows[0]:
+def _given_prompt_ids(rows: Rows, model: Model) -> list[list[int]] | None:
+    if "prompt_ids" not in rows.rows[0]:
         return None
-    return [_ids(rows, index, "prompt_ids") for index in range(len(rows))]
+    return [_ids(rows, index, "prompt_ids", model) for index in range(len(rows))]
 
 
 def _completion_ids(rows: Rows, index: int, model: Model) -> list[int]:
     row = rows.rows[index]
     if row.get("completion_ids") is not None:
-        return _ids(rows, index, "completion_ids")
+        return _ids(rows, index, "completion_ids", model)
     text = row.get("completion")
     if isinstance(text, list) and len(text) == 1 and isinstance(text[0], dict):
         text = text[0].get("content")
@@ -120,10 +126,12 @@ def _completion_ids(rows: Rows, index: int, model: Model) -> list[int]:
     return model.require_tokenizer().encode_completion(text)
 
 
-def _ids(rows: Rows, index: int, column: str) -> list[int]:
+def _ids(rows: Rows, index: int, column: str, model: Model) -> list[int]:
     ids = rows.rows[index].get(column)
     if not isinstance(ids, list) or not all(type(id_) is int and 0 <= id_ < 2**31 for id_ in ids):
         raise InputError(f"{rows.locate(index)}: {column} must be a list of token ids")
     if not ids and column == "prompt_ids":
         raise InputError(f"{rows.locate(index)}: prompt_ids is empty")
+    limit = model.options.get("valid_vocab_size") if column == "completion_ids" else None
+    model.check_ids(ids, f"{rows.locate(index)}: {column}", limit)
     return ids

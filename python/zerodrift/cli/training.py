@@ -51,7 +51,7 @@ def _longest_prompt(request: Request, model: Model, settings: Settings) -> int:
                 "plan needs the prompts' length: give --max_prompt_length or --dataset"
             )
         return limit
-    dataset = read_dataset(source, settings, settings["dataset_split"])
+    dataset = read_dataset(source, settings)
     prompts = encode_prompts(dataset, model, settings)
     return max(len(prompts[row]) for row in usable_rows(prompts, limit))
 

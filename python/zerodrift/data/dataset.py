@@ -11,8 +11,9 @@ from typing import Any
 
 from zerodrift.data import columns
 from zerodrift.data.files import read_rows
+from zerodrift.data.json_file import rows_of_columns
 from zerodrift.data.rows import Row, Rows, as_row, collect
-from zerodrift.data.splits import choose
+from zerodrift.data.splits import Selection
 from zerodrift.errors import InputError
 
 
@@ -21,28 +22,33 @@ class Dataset(Rows):
     """Every row has every column: `prompt`, `answer` if one was found, and the source's own."""
 
     digest: str
+    answer_was_named: bool  # by `answer_column`, rather than found
 
 
 def load_dataset(
-    source: str | os.PathLike[str] | Iterable[Any],
+    source: str | os.PathLike[str] | Iterable[Any] | Rows,
     *,
     prompt_column: str | None = None,
     answer_column: str | None = None,
     system_prompt: str | None = None,
     split: str | None = None,
     config_name: str | None = None,
+    held_out: bool = False,
 ) -> Dataset:
     """Loads and checks a file, a folder, a hub dataset, a list of dicts or a `datasets.Dataset`.
 
     With a `system_prompt`, a plain prompt becomes a user message, and a conversation that has no
     system message gets this one. An empty one makes the user message alone.
     """
+    selection = Selection(split, config_name, held_out)
     if isinstance(source, (str, os.PathLike)):
-        names = [name for name in (prompt_column, answer_column) if name]
-        raw = read_rows(source, split=split, config_name=config_name, expected_names=names)
+        raw = read_rows(
+            source, selection, [name for name in (prompt_column, answer_column) if name]
+        )
     else:
-        raw = _rows_in_memory(source, split)
+        raw = source if isinstance(source, Rows) else _rows_in_memory(source, selection)
 
+    answer_was_named = answer_column is not None
     prompt_column = prompt_column or columns.find_prompt_column(raw.rows[0], raw.locate(0))
     answer_column = answer_column or columns.find_answer_column(raw.rows)
     blank = dict.fromkeys(key for row in raw.rows for key in row if columns.fold(key) != "prompt")
@@ -58,12 +64,21 @@ def load_dataset(
         if answer_column:
             row["answer"] = columns.require(cells, answer_column, place)
         rows.append(row)
-    return Dataset(rows, raw.places, _digest(rows))
+    return Dataset(rows, raw.places, _digest(rows), answer_was_named)
 
 
-def _rows_in_memory(source: Any, split: str | None) -> Rows:
-    if isinstance(source, Mapping):  # a DatasetDict
-        source = source[choose(source, split, "train", "split", "the dataset")]
+def holds_several(source: Any) -> bool:
+    """Whether it is a dict of datasets, such as a `DatasetDict`, and not one of columns."""
+    return isinstance(source, Mapping) and rows_of_columns(source) is None
+
+
+def _rows_in_memory(source: Any, selection: Selection) -> Rows:
+    selection.check_unconfigured("the dataset")
+    if holds_several(source):
+        source = source[selection.split_among(source, "the dataset")]
+    else:
+        selection.check_unsplit("the dataset")
+        source = rows_of_columns(source) if isinstance(source, Mapping) else source
     if hasattr(source, "iloc"):  # Iterating over a DataFrame yields its column names.
         source = source.to_dict("records")
     if not isinstance(source, Sized) or not isinstance(source, Iterable):

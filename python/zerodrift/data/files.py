@@ -10,7 +10,7 @@ from zerodrift import hub
 from zerodrift.data.decoding import read_text
 from zerodrift.data.json_file import parse_json, parse_json_lines
 from zerodrift.data.rows import PlacedRow, Rows, collect
-from zerodrift.data.splits import CARD, data_suffix, select_files
+from zerodrift.data.splits import CARD, Selection, data_suffix, select_files
 from zerodrift.data.table_file import parse_table
 from zerodrift.errors import InputError
 
@@ -18,25 +18,21 @@ _STARTS_AS_JSON = re.compile(r"\s*(\{|\[\s*[\[{\]])")
 
 
 def read_rows(
-    path: str | os.PathLike[str],
-    *,
-    split: str | None = None,
-    config_name: str | None = None,
-    expected_names: Collection[str] = ("prompt_ids", "completion_ids", "completion"),
+    path: str | os.PathLike[str], selection: Selection, expected_names: Collection[str] = ()
 ) -> Rows:
     """The rows of a file, or of one split of a folder or a hub dataset, as they are written."""
-    path = _local_path(path, split, config_name)
-    if path.is_dir():
-        names = [file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file()]
-        chosen = select_files(names, path / CARD, str(path), split, config_name)
-        files = [path / name for name in chosen]
-    else:
-        files = [path]
-    rows = (_read_file(file, split, expected_names) for file in files)
+    path = _local_path(path, selection)
+    if not path.is_dir():
+        selection.check_unconfigured(str(path))
+        return collect(_read_file(path, selection, expected_names), str(path))
+    names = [file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file()]
+    chosen = select_files(names, path / CARD, str(path), selection)
+    whole = Selection(held_out=selection.held_out)
+    rows = (_read_file(path / name, whole, expected_names) for name in chosen)
     return collect(itertools.chain.from_iterable(rows), str(path))
 
 
-def _local_path(source: str | os.PathLike[str], split: str | None, config_name: str | None) -> Path:
+def _local_path(source: str | os.PathLike[str], selection: Selection) -> Path:
     name = os.fspath(source)
     path = Path(name).expanduser()
     if name and os.path.lexists(path):
@@ -44,19 +40,21 @@ def _local_path(source: str | os.PathLike[str], split: str | None, config_name: 
     if not isinstance(source, str) or data_suffix(name) or not hub.is_repo_id(name):
         raise InputError(f"the dataset {name!r} does not exist")
     return hub.download_dataset(
-        name, CARD, lambda files, card: select_files(files, card, name, split, config_name)
+        name, CARD, lambda files, card: select_files(files, card, name, selection)
     )
 
 
-def _read_file(path: Path, split: str | None, names: Collection[str]) -> Iterator[PlacedRow]:
+def _read_file(path: Path, selection: Selection, names: Collection[str]) -> Iterator[PlacedRow]:
     suffix = data_suffix(path.name)
+    if suffix != ".json":
+        selection.check_unsplit(str(path), path.name)
     if suffix == ".parquet":
         return _read_parquet(path)
     text = read_text(path)
     if text.startswith("version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the data; run `git lfs pull`")
     if suffix == ".json":
-        return parse_json(text, str(path), split)
+        return parse_json(text, str(path), selection)
     if suffix in (".jsonl", ".ndjson") or _STARTS_AS_JSON.match(text):
         return parse_json_lines(text, str(path))
     return parse_table(text, str(path), names)

@@ -2,11 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from pathlib import PurePath
 from typing import Any
 
 from zerodrift.data.columns import PROMPT_NAMES, fold
 from zerodrift.data.rows import PlacedRow, Row, as_row, check_size, too_deep
+from zerodrift.data.splits import Selection
 from zerodrift.errors import InputError
 
 # Files joined with `cat` keep their byte-order marks.
@@ -27,33 +29,38 @@ def parse_json_lines(text: str, source: str) -> Iterator[PlacedRow]:
             scanner.take(",")
 
 
-def parse_json(text: str, source: str, split: str | None) -> Iterator[PlacedRow]:
-    """As `parse_json_lines`, but a file that is one object may also hold a whole table."""
+def parse_json(text: str, source: str, selection: Selection) -> Iterator[PlacedRow]:
+    """As `parse_json_lines`, but a file that is one object may also hold a whole table, or several.
+
+    A table is {"column": [cells]} or {"name": [rows]}.
+    """
     scanner = _Scanner(text, source)
-    if scanner.at("{"):
-        document = scanner.value()
-        if scanner.at_end() and (table := _table_in(document, source, split)) is not None:
-            return (as_row(row, f"{source}, row {n}") for n, row in enumerate(table, 1))
-    return parse_json_lines(text, source)
+    document = scanner.value() if scanner.at("{") else {}
+    tables = _tables_in(document) if scanner.at_end() else {}
+    if len(tables) > 1 or selection.split in tables:
+        table = tables[selection.split_among(tables, source)]
+    else:
+        selection.check_unsplit(source, PurePath(source).name)
+        if not tables:
+            return parse_json_lines(text, source)
+        (table,) = tables.values()
+    return (as_row(row, f"{source}, row {n}") for n, row in enumerate(table, 1))
 
 
-def _table_in(document: Row, source: str, split: str | None) -> list[Any] | None:
-    """The rows of {"data": [rows]} or of {"column": [cells]}; None if it is itself a row."""
+def _tables_in(document: Row) -> dict[str, list[Any]]:
+    """There are none if it is itself a row."""
     if any(fold(name) in PROMPT_NAMES for name in document):
-        return _transpose(document)
-    tables = {
+        rows = rows_of_columns(document)
+        return {} if rows is None else {"": rows}
+    return {
         name: value
         for name, value in document.items()
         if _is_list_of(value, dict) and "role" not in value[0]
     }
-    if len(tables) > 1:
-        if (split or "train") not in tables:
-            raise InputError(f"{source} holds several tables; name one of {list(tables)} as split")
-        return list(tables[split or "train"])
-    return next(iter(tables.values()), None)
 
 
-def _transpose(document: Row) -> list[Row] | None:
+def rows_of_columns(document: Mapping[str, Any]) -> list[Row] | None:
+    """The rows of {"column": [cells]}, or None if it is not that."""
     # pandas writes a column as {"0": cell, "1": cell}.
     columns = [
         list(column.values()) if isinstance(column, dict) and "0" in column else column

@@ -2,13 +2,15 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from zerodrift.data.decoding import read_text
 from zerodrift.data.yaml_file import parse_yaml
 from zerodrift.errors import InputError
+from zerodrift.terminal import notice
 
 CARD = "README.md"
 
@@ -28,29 +30,78 @@ def data_suffix(name: str) -> str | None:
     return suffix if suffix in _SUFFIXES else None
 
 
-def select_files(
-    names: Iterable[str], card: Path, source: str, split: str | None, config_name: str | None
-) -> list[str]:
+@dataclass(frozen=True)
+class Selection:
+    """The part of a source to read. A `held_out` one has its own options, and its own default."""
+
+    split: str | None = None
+    config_name: str | None = None
+    held_out: bool = False
+
+    def split_among(self, names: Collection[str], source: str) -> str:
+        wanted = self.split
+        if wanted is not None and wanted not in names:
+            wanted = _SPLIT_WORDS.get(wanted, wanted)
+        defaults = ("validation", "test") if self.held_out else ("train",)
+        return _choose(names, wanted, defaults, source, "split", self._option("split"))
+
+    def config_among(self, names: Collection[str], source: str) -> str:
+        option = self._option("config")
+        return _choose(names, self.config_name, ("default",), source, "configuration", option)
+
+    def check_unsplit(self, source: str, file_name: str = "") -> None:
+        """A source with no splits is a training split, and also the one that its name says."""
+        split = _SPLIT_WORDS.get(self.split or "", self.split)
+        if split in (None, _split_in(file_name)) or (split == "train" and not self.held_out):
+            return
+        raise InputError(
+            f"{source} has no splits, so {self._option('split')} {self.split!r} names nothing"
+        )
+
+    def check_unconfigured(self, source: str) -> None:
+        if self.config_name not in (None, "default"):
+            raise InputError(
+                f"{source} has no configurations, so {self._option('config')} "
+                f"{self.config_name!r} names nothing"
+            )
+
+    def _option(self, kind: str) -> str:
+        return f"{'eval' if self.held_out else 'dataset'}_{kind}"
+
+
+def select_files(names: Iterable[str], card: Path, source: str, selection: Selection) -> list[str]:
     """Chooses among relative paths. The dataset card decides if it can, and else the names do."""
     files = sorted(filter(_is_data_file, names))
     layout = _layout_from_card(files, card) or _layout_from_names(files)
     if not layout:
         raise InputError(f"{source} holds no JSONL, JSON, CSV, TSV or Parquet file")
-    splits = layout[choose(layout, config_name, "default", "configuration", source)]
-    if split is not None and split not in splits:
-        split = _SPLIT_WORDS.get(split, split)
-    return splits[choose(splits, split, "train", "split", source)]
+    splits = layout[selection.config_among(layout, source)]
+    if unnamed := splits.pop("", None):
+        notice(f"in {source}, these files name no split and are not read: {', '.join(unnamed)}")
+    return splits[selection.split_among(splits, source)]
 
 
-def choose(choices: Iterable[str], wanted: str | None, default: str, kind: str, source: str) -> str:
-    names = list(choices)
+def _choose(
+    names: Collection[str],
+    wanted: str | None,
+    defaults: Iterable[str],
+    source: str,
+    kind: str,
+    option: str,
+) -> str:
     if wanted is None and len(names) == 1:
-        return names[0]
-    name = wanted or default
-    if name not in names:
-        problem = f"no {kind} {wanted!r}" if wanted else f"several {kind}s"
-        raise InputError(f"{source} has {problem}; name one of {names}")
-    return name
+        return next(iter(names))
+    for name in defaults if wanted is None else [wanted]:
+        if name in names:
+            return name
+    problem = f"no {kind} {wanted!r}" if wanted else f"several {kind}s"
+    raise InputError(f"{source} has {problem}; set {option} to one of {list(names)}")
+
+
+def _split_in(path: str) -> str:
+    """The innermost word decides: train_data/test.csv is a test split."""
+    words = reversed(re.split(r"[^a-z]+", path.lower()))
+    return next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), "")
 
 
 def _is_data_file(name: str) -> bool:
@@ -62,15 +113,12 @@ def _is_data_file(name: str) -> bool:
 def _layout_from_names(files: list[str]) -> _Layout:
     layout: _Layout = {}
     for name in files:
-        # The innermost word decides: train_data/test.csv is a test split.
-        words = reversed(re.split(r"[^a-z]+", name.lower()))
-        split = next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), "")
         folders = PurePosixPath(name).parts[:-1]
         config = "/".join(f for f in folders if f != "data" and f.lower() not in _SPLIT_WORDS)
-        layout.setdefault(config or "default", {}).setdefault(split, []).append(name)
+        layout.setdefault(config or "default", {}).setdefault(_split_in(name), []).append(name)
     for splits in layout.values():
-        if "" in splits:
-            splits.setdefault("train", splits.pop(""))
+        if "" in splits and "train" not in splits:
+            splits["train"] = splits.pop("")
     return layout
 
 

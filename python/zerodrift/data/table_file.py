@@ -61,18 +61,22 @@ def parse_table(text: str, source: str, expected_names: Collection[str]) -> Iter
 def _find_header(text: str, known_names: set[str]) -> _Header | None:
     """The early line, and its delimiter, that yields the most known names; else the first."""
     lines = text[:_HEADER_SEARCH_CHARACTERS].split("\n")[:_HEADER_SEARCH_LINES]
-    candidates = [
-        _Header(number, delimiter, next(csv.reader([line], delimiter=delimiter)))
-        for number, line in enumerate(lines, 1)
-        if line.strip(_DELIMITERS + ' "').strip()
-        for delimiter in _DELIMITERS
-    ]
 
-    def merit(header: _Header) -> tuple[int, int, int]:
-        known = len(known_names.intersection(fold(name.strip('"')) for name in header.names))
-        return known, -header.line, len(header.cells)
+    def known(header: _Header) -> int:
+        return len(known_names.intersection(fold(name.strip('"')) for name in header.names))
 
-    return max(candidates, key=merit, default=None)
+    candidates: list[_Header] = []
+    quotes = 0
+    for number, line in enumerate(lines, 1):
+        if quotes % 2 == 0 and line.strip(_DELIMITERS + ' "').strip():
+            candidates += (
+                _Header(number, delimiter, next(csv.reader([line], delimiter=delimiter)))
+                for delimiter in _DELIMITERS
+            )
+        # Below a header, a quoted cell may hold lines that look like one. A title's quote is text.
+        if any(map(known, candidates)):
+            quotes += line.count('"')
+    return max(candidates, key=lambda h: (known(h), -h.line, len(h.cells)), default=None)
 
 
 def _records(text: str, source: str, header: _Header) -> Iterator[tuple[str, list[str]]]:

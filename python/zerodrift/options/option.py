@@ -31,6 +31,7 @@ _EXPECTED: dict[Type, str] = {
     "dict": "a mapping (in a flag, a JSON object)",
     "bool|str": "true, false or text",
 }
+_PATHS = {"output_dir", "logging_dir", "resume_from_checkpoint", "checkpoint", "output"}
 _BOOLEANS = {"true": True, "false": False}
 
 
@@ -88,6 +89,8 @@ class Option:
             raise InputError(f"{self.name} must be one of {', '.join(self.choices)}, not {plain!r}")
         if self.minimum is not None and plain < self.minimum:
             raise InputError(f"{self.name} must be at least {self.minimum:g}, not {value!r}")
+        if self.name in _PATHS and isinstance(plain, str):
+            return os.path.expanduser(plain)  # noqa: PTH111 (Path would also respell it)
         return float(plain) if self.type == "float" else plain
 
 

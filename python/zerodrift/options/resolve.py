@@ -1,5 +1,6 @@
 """From the options that a user gave to the settings of a run."""
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,6 +25,7 @@ class Settings:
 
     values: dict[str, Any]
     notices: list[str] = field(default_factory=list)
+    tuning: list[str] = field(default_factory=list)  # what was given and has nothing to act on
 
     def __getitem__(self, name: str) -> Any:
         return self.values[name] if name in self.values else all_options()[name].default
@@ -40,21 +42,27 @@ class Settings:
         self.values[name] = value
 
 
-def resolve(given: Mapping[str, Any]) -> Settings:
-    """`given` holds values that have passed their own checks; this relates them to each other."""
-    settings = Settings(dict(given))
-    tuning = [name for name in given if find_option(name).role == "tuning"]
-    tuning += _read_model_init_kwargs(settings)
-    _translate_batch(settings)
-    _translate_renamed(settings)
-    _translate_use_peft(settings)
-    _settle_strategies(settings)
+def resolve(given: Mapping[str, Any], *, partly: bool = False) -> Settings:
+    """`given` holds values that have passed their own checks; this relates them to each other.
+
+    With `partly`, options that contradict each other stay as they are, and the rest are resolved.
+    """
+    settings = Settings(dict(given), tuning=[n for n in given if find_option(n).role == "tuning"])
+    for step in (
+        _read_model_init_kwargs,
+        _translate_batch,
+        _translate_renamed,
+        _translate_use_peft,
+        _settle_strategies,
+    ):
+        with contextlib.suppress(InputError) if partly else contextlib.nullcontext():
+            step(settings)
     if settings["loss_type"] == "cispo" and settings["epsilon_high"] is None:
         # There the option is the cap itself, and `epsilon` in its place would clip every ratio.
         settings.values["epsilon_high"] = 5.0
-    if tuning:
+    if tuning := ", ".join(settings.tuning):
         settings.notices.append(
-            f"these options only tune TRL's engine, and have no effect here: {', '.join(tuning)}"
+            f"these options only tune TRL's engine, and have no effect here: {tuning}"
         )
     return settings
 
@@ -132,16 +140,23 @@ def _translate_use_peft(settings: Settings) -> None:
         settings.derive("lora_r", None, "use_peft=False")
 
 
-def _read_model_init_kwargs(settings: Settings) -> list[str]:
-    """Returns the keys that only tune transformers."""
-    tuning = []
+def _read_model_init_kwargs(settings: Settings) -> None:
+    for name, key in (("model_revision", "revision"), ("torch_dtype", "torch_dtype")):
+        keywords = settings["model_init_kwargs"] or {}
+        if (value := settings[name]) is None:
+            continue
+        if keywords.get(key) not in (None, value):
+            raise InputError(
+                f"{name} and model_init_kwargs[{key!r}] differ. Give only one of them."
+            )
+        settings.values["model_init_kwargs"] = {**keywords, key: value}
     for key, value in (settings["model_init_kwargs"] or {}).items():
         name = f"model_init_kwargs[{key!r}]"
         dtype = str(value).removeprefix("torch.") if key in ("dtype", "torch_dtype") else None
         if value is None or (key == "revision" and isinstance(value, str)):
             continue
         if key in _MODEL_TUNING or dtype == "auto":
-            tuning.append(name)
+            settings.tuning.append(name)
         elif dtype == "bfloat16":
             settings.derive("dtype", dtype, name)
         elif dtype is None:
@@ -151,7 +166,6 @@ def _read_model_init_kwargs(settings: Settings) -> list[str]:
             )
         elif dtype != "float32":  # Master weights are FP32 under either dtype.
             raise InputError(f"{name} must be float32 or bfloat16, not {dtype}")
-    return tuning
 
 
 def _settle_strategies(settings: Settings) -> None:

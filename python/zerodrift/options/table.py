@@ -64,7 +64,11 @@ _PACKAGE_OPTIONS = (
     Option("eval_on_start", "bool", False,
            help="Evaluate before the first step."),
     Option("eval_split", "str", None,
-           help="`dataset_split`, for the evaluation dataset."),
+           help="`dataset_split`, for the evaluation dataset. Unset means `validation`, or else "
+                "`test`."),
+    Option("eval_config", "str", None,
+           help="`dataset_config`, for the evaluation dataset. Unset means the same one, if both "
+                "come from one source."),
     Option("num_generations_eval", "int", None, minimum=1,
            help="Completions per prompt in an evaluation. Unset means `num_generations`."),
 

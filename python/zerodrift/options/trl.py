@@ -29,6 +29,10 @@ _SPELLINGS = (
            help="`seed`, which also orders the data."),
     Option("evaluation_strategy", "str", None, role="spelling", choices=("steps", "epoch", "no"),
            help="`eval_strategy`."),
+    Option("model_revision", "str", None, role="spelling",
+           help="`revision` in `model_init_kwargs`."),
+    Option("torch_dtype", "str", None, role="spelling",
+           help="`dtype` in `model_init_kwargs`."),
     Option("use_peft", "bool", None, role="spelling",
            help="True sets `lora_r` to 16 and `lora_target_modules` to `q_proj` and `v_proj`, "
                 "where they are unset."),
@@ -96,6 +100,8 @@ _UNSUPPORTED: dict[str, dict[str, Any]] = {
         "neftune_noise_alpha": None,
         "include_for_metrics": None,
     },
+    "Call a reward model from inside a reward function.": {"reward_model_name_or_path": None},
+    "A dataset is read whole, so that its order can be repeated.": {"dataset_streaming": False},
     "Training is single-turn, with no tools.": {"max_tool_calling_iterations": None},
     "Quantised models are not trained.": {"load_in_4bit": False, "load_in_8bit": False},
     "Adapters are plain LoRA, set by lora_r, lora_alpha and lora_target_modules.": {
@@ -143,6 +149,7 @@ _UNSUPPORTED: dict[str, dict[str, Any]] = {
 REFUSED_VALUES = {
     ("loss_type", "bnpo"): "It depends on the micro-batch by definition. "
     "Use dapo, which is bnpo with the whole update in one micro-batch.",
+    ("dtype", "auto"): "Leave it unset for float32, or use bfloat16.",
     ("save_strategy", "best"): "Use steps or epoch, and pick a checkpoint from eval.jsonl.",
 }
 

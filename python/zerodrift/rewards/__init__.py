@@ -11,15 +11,12 @@ from zerodrift.rewards.form import (
     get_soft_overlong_punishment,
     think_format_reward,
 )
-from zerodrift.rewards.loading import RewardFunction, load_reward
 
 __all__ = [
-    "RewardFunction",
     "accuracy_reward",
     "get_cosine_scaled_reward",
     "get_repetition_penalty_reward",
     "get_soft_overlong_punishment",
-    "load_reward",
     "numeric",
     "reasoning_accuracy_reward",
     "think_format_reward",

@@ -1,6 +1,5 @@
 """Rewards for a right answer."""
 
-import logging
 import math
 import threading
 from collections.abc import Callable, Sequence
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 from zerodrift import _engine
 from zerodrift.errors import InputError
 from zerodrift.rewards.form import Completion, text_of
+from zerodrift.terminal import notice
 
 LogExtra = Callable[[str, list[Any]], None]
 
@@ -25,7 +25,8 @@ def numeric(
     """
     rewards: list[float | None] = []
     for completion, cell in zip(completions, answer, strict=True):
-        golds = cell if isinstance(cell, (list, tuple)) else [cell]
+        plain = cell.tolist() if getattr(cell, "ndim", 0) else cell
+        golds = plain if isinstance(plain, (list, tuple)) else [plain]
         # pandas writes a missing value as NaN, which alone is unequal to itself.
         golds = [str(g) for g in golds if g is not None and g == g and str(g).strip()]
         matches = (_engine.numeric_match(text_of(completion), gold) for gold in golds)
@@ -128,10 +129,9 @@ def _grade(text: str, solution: Any) -> _Grade:
         answer = _parse(text, extraction_config=[final_latex], extraction_mode="first_match")
         correct = any(_equal(expected, given) for expected in gold for given in answer)
     except math_verify.errors.TimeoutException:
-        logging.getLogger("zerodrift").warning(
-            "math-verify ran out of time on the answer %r, which scores 0. A faster machine might "
-            "score it otherwise.",
-            text[-80:],
+        notice(
+            f"math-verify ran out of time on the answer {text[-80:]!r}, which scores 0. A faster "
+            "machine might score it otherwise."
         )
         return _Grade(0.0, "[timeout]", "[timeout]")
     return _Grade(float(correct), _show(gold), _show(answer) if answer else "[unparseable]")

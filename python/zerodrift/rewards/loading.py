@@ -1,9 +1,11 @@
 """From what a user names as a reward to a function."""
 
+import contextlib
 import difflib
 import functools
 import hashlib
 import importlib.util
+import inspect
 import sys
 import traceback
 from collections.abc import Callable
@@ -50,6 +52,31 @@ def name_of(function: RewardFunction) -> str:
     while isinstance(function, functools.partial) and not hasattr(function, "__name__"):
         function = function.func
     return str(getattr(function, "__name__", type(function).__name__))
+
+
+def is_built_in(function: RewardFunction) -> bool:
+    module = getattr(getattr(function, "func", function), "__module__", None)
+    return str(module).startswith("zerodrift.rewards.")
+
+
+def fingerprint(function: RewardFunction) -> str:
+    """Changes with the function's source and the plain values bound to it, not with its globals."""
+    return hashlib.sha256(repr(_makings(function, depth=4)).encode()).hexdigest()[:8]
+
+
+def _makings(value: Any, depth: int) -> Any:
+    if not callable(value) or depth == 0:
+        return value if isinstance(value, str | int | float) else None
+    source, bound = "", []
+    if isinstance(value, functools.partial):
+        bound = [value.func, *value.args, *value.keywords.values()]
+    else:
+        with contextlib.suppress(TypeError, ValueError):  # Not every callable has these.
+            bound = list(inspect.getclosurevars(value).nonlocals.values())
+        with contextlib.suppress(OSError, TypeError):
+            code = value if inspect.isroutine(value) else type(value)
+            source = "" if is_built_in(value) else inspect.getsource(code)
+    return source, [_makings(item, depth - 1) for item in bound]
 
 
 def _built_in(spec: str) -> RewardFunction:

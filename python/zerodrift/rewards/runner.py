@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from zerodrift.errors import InputError, RunError
-from zerodrift.rewards.loading import RewardFunction, load_reward, name_of
+from zerodrift.rewards.loading import RewardFunction, fingerprint, load_reward, name_of
 from zerodrift.rewards.outputs import BatchLog, as_list, checked_rewards, jsonable
 from zerodrift.rewards.signature import RENDERED_PROMPTS, bind
 from zerodrift.rewards.watchdog import Stopped, Watchdog
@@ -45,8 +45,6 @@ class RewardRunner:
         specs: Any = reward_funcs if isinstance(reward_funcs, (list, tuple)) else [reward_funcs]
         if not specs or reward_funcs is None:
             raise InputError("reward_funcs is empty; give at least one, such as 'numeric'")
-        if timeout is not None and not timeout > 0:
-            raise InputError(f"the reward time-out must be above 0 seconds, not {timeout}")
         self._functions = _by_unique_name(map(load_reward, specs))
         self._dataset = dataset
         self._tokenizer = tokenizer
@@ -59,9 +57,8 @@ class RewardRunner:
     def names(self) -> list[str]:
         return list(self._functions)
 
-    def identity(self) -> str:
-        """What a resumed run must share with the one that it continues."""
-        return ",".join(self._functions)
+    def fingerprints(self) -> dict[str, str]:
+        return {name: fingerprint(function) for name, function in self._functions.items()}
 
     def check(self) -> None:
         """Fails if a function needs a parameter that nothing supplies."""
@@ -108,7 +105,10 @@ class RewardRunner:
 
     def _bindings(self) -> dict[str, dict[str, str]]:
         columns = list(self._dataset.rows[0])
-        return {name: bind(function, name, columns) for name, function in self._functions.items()}
+        return {
+            name: bind(function, name, columns, answer_was_named=self._dataset.answer_was_named)
+            for name, function in self._functions.items()
+        }
 
     def _call_all(self, supply: Callable[[str], Any], count: int) -> dict[str, list[float | None]]:
         results: dict[str, Any] = {}

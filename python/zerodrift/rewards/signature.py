@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from zerodrift.data.columns import fold
 from zerodrift.errors import InputError
-from zerodrift.rewards.loading import RewardFunction
+from zerodrift.rewards.loading import RewardFunction, is_built_in
 
 _Parameter = inspect.Parameter
 
@@ -14,7 +14,9 @@ KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_me
 RENDERED_PROMPTS = "rendered_prompts"
 
 
-def bind(function: RewardFunction, name: str, columns: Collection[str]) -> dict[str, str]:
+def bind(
+    function: RewardFunction, name: str, columns: Collection[str], *, answer_was_named: bool
+) -> dict[str, str]:
     """For each keyword to pass, the column or the standard keyword that supplies it."""
     offered = {key: key for key in (*columns, *KEYWORDS) if key != "prompt"}
     try:
@@ -23,8 +25,10 @@ def bind(function: RewardFunction, name: str, columns: Collection[str]) -> dict[
         return offered
 
     spellings = {fold(key): key for key in (*offered, RENDERED_PROMPTS)}
-    if _is_built_in(function) and "answer" in offered:
+    if is_built_in(function) and "answer" in offered:
         spellings.setdefault("solution", "answer")
+        if answer_was_named:
+            offered["solution"] = "answer"
     bound = dict(offered) if any(p.kind is _Parameter.VAR_KEYWORD for p in parameters) else {}
     for parameter in parameters:
         if parameter.kind in (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD):
@@ -35,11 +39,6 @@ def bind(function: RewardFunction, name: str, columns: Collection[str]) -> dict[
         elif parameter.default is _Parameter.empty:
             raise InputError(_unmatched(name, parameter, columns))
     return bound
-
-
-def _is_built_in(function: RewardFunction) -> bool:
-    module = getattr(getattr(function, "func", function), "__module__", None)
-    return str(module).startswith("zerodrift.rewards.")
 
 
 def _unmatched(name: str, parameter: inspect.Parameter, columns: Collection[str]) -> str:

@@ -2,7 +2,6 @@
 
 import datetime
 import json
-import logging
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -13,6 +12,7 @@ import jinja2.parser
 import jinja2.sandbox
 
 from zerodrift.errors import InputError
+from zerodrift.terminal import notice
 
 # A prompt that held the real date would give other weights tomorrow, and could not be resumed.
 _FIXED_DATE = datetime.datetime(2025, 1, 1)
@@ -82,10 +82,10 @@ class ChatTemplate:
         if today is None:
             if not self._date_announced:
                 self._date_announced = True
-                logging.getLogger("zerodrift").warning(
-                    "The chat template writes today's date. It gets %s, so that the run can be "
-                    'repeated; choose another with chat_template_kwargs={"today": "YYYY-MM-DD"}.',
-                    _FIXED_DATE.date(),
+                notice(
+                    f"the chat template writes today's date. It gets {_FIXED_DATE.date()}, so that "
+                    "the run can be repeated; choose another with "
+                    'chat_template_kwargs={"today": "YYYY-MM-DD"}.'
                 )
             return _FIXED_DATE
         try:

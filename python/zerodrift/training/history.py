@@ -12,7 +12,10 @@ from zerodrift.terminal import json_line
 
 Entry = dict[str, Any]
 
-_LATEST = {"step", "epoch", "policy_version", "rollout_version", "learning_rate", "num_tokens"}
+_LATEST = {
+    *("step", "epoch", "policy_version", "rollout_version", "learning_rate"),
+    *("num_tokens", "rollouts_dropped"),
+}
 
 
 def fold(steps: list[Entry]) -> Entry:

@@ -212,8 +212,12 @@ class Session:
         return TrainOutput(outcome["step"], loss, metrics)
 
     def _say_how_to_resume(self) -> None:
-        if self._checkpoint is not None:
-            notice(
-                f"the run is saved in {self._checkpoint}. To go on, add --resume_from_checkpoint "
-                "to the same command, or call train(resume_from_checkpoint=True)."
-            )
+        if self._checkpoint is None:
+            return
+        last = self._run.args.stop_after_steps
+        reached = last is not None and self._run.state.global_step >= last
+        notice(
+            f"the run is saved in {self._checkpoint}. To go on, "
+            f"{'raise or drop stop_after_steps, and ' * reached}add --resume_from_checkpoint "
+            "to the same command, or call train(resume_from_checkpoint=True)."
+        )
