@@ -72,9 +72,11 @@ check-aarch64: setup-aarch64
 	$(call build,aarch64,zerodrift_tests)
 	ctest --preset aarch64
 
-bench: setup-oracle build
+# OpenBLAS chooses its own kernels here, whatever the environment says.
+bench: setup-bench build
 	$(call build,release,bench/all)
-	$(VENV)/python bench/run.py --peer-python $(ORACLE_PYTHON) $(ARGS)
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(VENV)/python bench/run.py \
+	    --peer-python $(ORACLE_PYTHON) --peer-blas $(ZERODRIFT_CACHE)/blas/lib/libopenblas.so.0 $(ARGS)
 
 soak: build
 	$(VENV)/python tools/soak.py $(ARGS)

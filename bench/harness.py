@@ -1,5 +1,7 @@
-"""Runs the two sides of a benchmark, each in a process of its own."""
+"""Runs the sides of a benchmark, each in a process of its own, a step at a time in turn."""
 
+import contextlib
+import itertools
 import json
 import os
 import platform
@@ -7,9 +9,11 @@ import re
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import PIPE
 from typing import Any
 
 import workload
@@ -17,20 +21,34 @@ import workload
 HERE = Path(__file__).parent
 GIB = 2**30
 
+Command = Sequence[object]
 
-@dataclass(frozen=True)
+
+@dataclass
 class Result:
-    fields: dict[str, Any]
+    steps: list[dict[str, Any]]
+
+    @property
+    def times(self) -> list[float]:
+        """Without the first step, which touches its memory for the first time."""
+        return [step["seconds"] for step in self.steps[1:] or self.steps]
 
     @property
     def seconds(self) -> float:
-        """The median step, leaving out the first, which touches its memory for the first time."""
-        steps: list[float] = self.fields["step_seconds"]
-        return statistics.median(steps[1:] or steps)
+        return statistics.median(self.times)
 
     @property
     def peak(self) -> int:
-        return int(self.fields["peak_bytes"])
+        return int(self.steps[-1]["peak_bytes"])
+
+    @property
+    def digest(self) -> str:
+        return str(self.steps[-1]["digest"])[:8]
+
+    def speedup(self, other: "Result") -> float:
+        """The median of each round's own ratio, which holds while the machine's speed drifts."""
+        rounds = zip(self.times, other.times, strict=True)
+        return statistics.median(theirs / ours for ours, theirs in rounds)
 
 
 def model_folder(shape: str) -> str:
@@ -41,18 +59,31 @@ def model_folder(shape: str) -> str:
     return str(folder)
 
 
-def measure(command: Sequence[object]) -> Result:
-    done = subprocess.run([str(word) for word in command], capture_output=True, text=True)
-    if done.returncode != 0:
-        sys.exit(f"{command} failed:\n{done.stderr}")
-    return Result(json.loads(done.stdout.splitlines()[-1]))
+def race(steps: int, commands: Sequence[Command]) -> list[Result]:
+    """One process works at a time, and the others wait between two of their steps."""
+    results = [Result([]) for _ in commands]
+    with contextlib.ExitStack() as running:
+        processes: list[subprocess.Popen[str]] = []
+        log = running.enter_context(tempfile.TemporaryFile("w+"))
+        for step, (index, command) in itertools.product(range(steps), enumerate(commands)):
+            if step == 0:
+                words = [*map(str, command), f"--steps={steps}"]
+                process = subprocess.Popen(words, stdin=PIPE, stdout=PIPE, stderr=log, text=True)
+                processes.append(running.enter_context(process))
+            else:
+                print(file=processes[index].stdin, flush=True)
+            if not (line := processes[index].stdout.readline()):
+                for process in processes:
+                    process.terminate()
+                log.seek(0)
+                sys.exit(f"{command} failed:\n{log.read()}")
+            results[index].steps.append(json.loads(line))
+    return results
 
 
-def ours(
-    shape: str, steps: int, options: Mapping[str, Any], launcher: Sequence[str] = ()
-) -> Result:
-    arguments = ["--model", model_folder(shape), "--steps", steps, "--options", json.dumps(options)]
-    return measure([*launcher, sys.executable, HERE / "our_step.py", *arguments])
+def ours(shape: str, options: Mapping[str, Any]) -> Command:
+    arguments = ["--model", model_folder(shape), "--options", json.dumps(options)]
+    return [sys.executable, HERE / "our_step.py", *arguments]
 
 
 def hardware() -> str:

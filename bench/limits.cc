@@ -116,14 +116,13 @@ class Loaded {
 void measure_scaling(Loaded& one, Loaded& many, ThreadPool& pool) {
   constexpr int64_t kRounds = 400'000'000;
   const int threads = pool.threads();
-  const auto seconds = median_seconds(
-      {[&] { fma_loop(kRounds); },
-       [&] { pool.run(threads, [&](int64_t, int) { fma_loop(kRounds / threads); }); },
-       [&] { one.sample_and_learn(); }, [&] { many.sample_and_learn(); }},
-      5);
-  const double machine = seconds[0] / seconds[1];
-  const double ours = seconds[2] / seconds[3];
-  fmt::print("one thread's FMA loop: {:.0f} GFLOP/s\n", 2e-9 * 12 * 16 * kRounds / seconds[0]);
+  const Race race({[&] { fma_loop(kRounds); },
+                   [&] { pool.run(threads, [&](int64_t, int) { fma_loop(kRounds / threads); }); },
+                   [&] { one.sample_and_learn(); }, [&] { many.sample_and_learn(); }},
+                  9);
+  const double machine = race.speedup(1, 0);
+  const double ours = race.speedup(3, 2);
+  fmt::print("one thread's FMA loop: {:.0f} GFLOP/s\n", 2e-9 * 12 * 16 * kRounds / race.seconds(0));
   fmt::print(
       "{} threads over 1: FMA loop {:.2f}x, sampling and learning a group {:.2f}x ({:.0f}%)\n",
       threads, machine, ours, 100 * ours / machine);
@@ -141,14 +140,14 @@ void measure_decoding(Loaded& model, ThreadPool& pool) {
                [&](int64_t task, int) { read_memory(words + task * share, share, streams); });
     });
   }
-  const auto seconds = median_seconds(contenders, 15);
-  const double bandwidth = 4e-9 * static_cast<double>(memory.size()) /
-                           *std::min_element(seconds.begin() + 1, seconds.end());
-  const double streamed = 1e-9 * model.weight_bytes() * kTokens / seconds[0];
+  const Race race(contenders, 15);
+  const double bandwidth =
+      4e-9 * static_cast<double>(memory.size()) / race.seconds(race.fastest_from(1));
+  const double streamed = 1e-9 * model.weight_bytes() * kTokens / race.seconds(0);
   fmt::print(
       "memory read {:.1f} GB/s; one sequence decodes {:.0f} tokens/s, {:.1f} GB/s of weights "
       "({:.0f}%)\n",
-      bandwidth, kTokens / seconds[0], streamed, 100 * streamed / bandwidth);
+      bandwidth, kTokens / race.seconds(0), streamed, 100 * streamed / bandwidth);
 }
 
 void run(const Path& folder, int threads) {

@@ -66,11 +66,12 @@ void run(Device& device, const Case& shape, const std::vector<Sgemm>& libraries)
     std::vector<std::function<void()>> contenders = {ours};
     for (const Sgemm sgemm : libraries) contenders.emplace_back([=] { theirs(sgemm); });
     const double gigaflop = 2e-9 * m * n * k;
-    const auto seconds = median_seconds(contenders, gigaflop > 5 ? 3 : 41);
+    const Race race(contenders, gigaflop > 5 ? 7 : 101);
     fmt::print("{:16} {:>4} x {:>5} x {:>4}  {:16}", shape.name, m, n, k, pass);
-    for (const double time : seconds) fmt::print(" {:8.0f}", gigaflop / time);
+    for (size_t i = 0; i < contenders.size(); ++i)
+      fmt::print(" {:8.0f}", gigaflop / race.seconds(i));
     if (!libraries.empty()) {
-      fmt::print(" {:7.2f}x", *std::min_element(seconds.begin() + 1, seconds.end()) / seconds[0]);
+      fmt::print(" {:7.2f}x", race.speedup(0, race.fastest_from(1)));
     }
     fmt::print("\n");
   };

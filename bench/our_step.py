@@ -1,16 +1,23 @@
 """Times zerodrift's GRPOTrainer on the benchmark's workload, with every guarantee on.
 
-Prints one JSON line: `step_seconds` (one value per step, the first of which includes warm-up),
-`publication_share`, `peak_bytes` and `weights_digest`. Under mpirun, the first rank prints it.
+After each step it prints a JSON line and waits for a line of input; see `harness.race`.
 """
 
 import argparse
 import json
 import tempfile
+from typing import Any
 
 import workload
 
 from zerodrift import GRPOConfig, GRPOTrainer
+
+
+class Turns:
+    def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
+        if seconds := logs.get("step_time"):
+            share = logs.get("publication/time", 0) / seconds
+            workload.end_step(seconds, publication_share=share, digest=logs["weights_digest"])
 
 
 def main() -> None:
@@ -32,22 +39,13 @@ def main() -> None:
             "disable_tqdm": True,
         } | arguments.options
         prompts = arguments.steps * options["prompts_per_step"]
-        trainer = GRPOTrainer(
+        GRPOTrainer(
             model=arguments.model,
             reward_funcs=workload.reward,
             args=GRPOConfig(folder, **options),
             train_dataset=workload.prompt_rows(arguments.model, prompts),
-        )
-        trainer.train()
-    steps = [entry for entry in trainer.state.log_history if "step_time" in entry]
-    if steps:
-        result = {
-            "step_seconds": [step["step_time"] for step in steps],
-            "publication_share": steps[-1].get("publication/time", 0) / steps[-1]["step_time"],
-            "peak_bytes": workload.peak_bytes(),
-            "weights_digest": steps[-1]["weights_digest"],
-        }
-        print(json.dumps(result))
+            callbacks=[Turns()],
+        ).train()
 
 
 if __name__ == "__main__":

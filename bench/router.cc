@@ -79,13 +79,13 @@ void run(Device& device, const Shape& shape, bool near_tie) {
                         .logits = device.from_host(logits, shape.experts),
                         .experts = ours,
                         .weights = device.empty(shape.tokens, shape.active)};
-  const auto seconds = median_seconds({[&] { device.route(routing, Precision::kBfloat16); },
-                                       [&] { faulty_route(shape, logits, faulty, weights); }},
-                                      21);
+  const Race race({[&] { device.route(routing, Precision::kBfloat16); },
+                   [&] { faulty_route(shape, logits, faulty, weights); }},
+                  21);
   const std::vector<int32_t> expected = expected_experts(shape, logits);
   fmt::print("| {}, {}, {} | {} | {:.3f} | {:.3f} | {:.2f}% | {:.2f}% |\n", shape.tokens,
-             shape.experts, shape.active, near_tie ? "near-tie" : "normal", 1e3 * seconds[0],
-             1e3 * seconds[1], percent_differing(shape, ours, expected),
+             shape.experts, shape.active, near_tie ? "near-tie" : "normal", 1e3 * race.seconds(0),
+             1e3 * race.seconds(1), percent_differing(shape, ours, expected),
              percent_differing(shape, faulty, expected));
 }
 

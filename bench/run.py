@@ -1,37 +1,56 @@
 """A whole GRPO step, ours and TRL's in turn, on the same files and threads."""
 
 import argparse
+import os
+import subprocess
+from pathlib import Path
 
 import harness
-from harness import GIB, Result
+from harness import GIB, Command
 
 # The peer's fastest micro-batch for each shape.
 PEER_MICRO_BATCH = {"moe-s": 8, "dense-135m": 4, "tiny": 8}
 LORA_RANK = 16
-# We run under this share of the peak that the peer has just shown.
-MEMORY_SHARE = 0.75
+MATMUL_PROBE = """
+import timeit, torch
+a = torch.rand(1024, 1024)
+print(min(timeit.repeat(lambda: a @ a, number=1, repeat=50)))
+"""
 
 
-def peer(arguments: argparse.Namespace, shape: str, *more: object) -> Result:
-    return harness.measure(
-        [
-            arguments.peer_python,
-            harness.HERE / "trl_step.py",
-            *("--model", harness.model_folder(shape), "--threads", arguments.threads),
-            *("--steps", arguments.peer_steps, "--micro-batch", PEER_MICRO_BATCH[shape], *more),
-        ]
+def faster_blas(python: str, library: str) -> str | None:
+    """The library, if PyTorch multiplies faster with it than with its own."""
+    own, other = (
+        float(subprocess.check_output([python, "-c", MATMUL_PROBE], env=os.environ | preload))
+        for preload in ({}, {"LD_PRELOAD": library})
     )
+    print(f"PyTorch's matmul is {own / other:.2f}x as fast with {Path(library).name}")
+    return library if other < own else None
 
 
-def report(shape: str, side: str, result: Result, against: Result) -> None:
-    harness.row(
-        shape,
-        side,
-        f"{result.seconds:.2f} s",
-        f"{against.seconds / result.seconds:.2f}x",
-        f"{result.peak / GIB:.2f} GiB",
-        f"{result.peak / against.peak:.0%}",
-    )
+def peer(arguments: argparse.Namespace, shape: str, *more: object) -> Command:
+    return [
+        arguments.peer_python,
+        harness.HERE / "trl_step.py",
+        *("--model", harness.model_folder(shape), "--threads", arguments.threads),
+        *("--micro-batch", PEER_MICRO_BATCH[shape], *more),
+        *(("--blas", arguments.peer_blas) if arguments.peer_blas else ()),
+    ]
+
+
+def compare(shape: str, steps: int, sides: dict[str, Command]) -> dict[str, str]:
+    """Prints each side against the first, and returns the versions of that one's libraries."""
+    results = harness.race(steps, list(sides.values()))
+    for side, result in zip(sides, results, strict=True):
+        harness.row(
+            shape,
+            side,
+            f"{result.seconds:.2f} s",
+            f"{result.speedup(results[0]):.2f}x",
+            f"{result.peak / GIB:.2f} GiB",
+            f"{result.peak / results[0].peak:.0%}",
+        )
+    return dict(results[0].steps[0]["versions"])
 
 
 def main() -> None:
@@ -40,26 +59,29 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", default=["moe-s", "dense-135m"])
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--steps", type=int, default=4)
-    parser.add_argument("--peer-steps", type=int, default=3)
+    parser.add_argument("--peer-blas", help="a BLAS library for the peer, if it is the faster")
     parser.add_argument("--no-lora", action="store_true", help="leave out the LoRA rows")
     arguments = parser.parse_args()
 
     print(f"{harness.hardware()}; {arguments.threads} threads; median step after the first")
+    if arguments.peer_blas:
+        arguments.peer_blas = faster_blas(arguments.peer_python, arguments.peer_blas)
     harness.table(["Model", "Trainer", "Step", "Speed", "Peak memory", "Of TRL's"])
-    threads = {"threads": arguments.threads}
     for shape in arguments.shapes:
-        trl = peer(arguments, shape)
-        report(shape, "TRL", trl, trl)
-        options = {**threads, "max_memory": int(MEMORY_SHARE * trl.peak)}
+        threads = {"threads": arguments.threads}
+        sides = {"TRL": peer(arguments, shape)}
         for dtype in ("float32", "bfloat16"):
-            result = harness.ours(shape, arguments.steps, {**options, "dtype": dtype})
-            report(shape, f"zerodrift, {dtype}", result, trl)
+            sides[f"zerodrift, {dtype}"] = harness.ours(shape, {**threads, "dtype": dtype})
+        versions = compare(shape, arguments.steps, sides)
         if shape == "dense-135m" and not arguments.no_lora:
-            peft = peer(arguments, shape, "--lora-r", LORA_RANK)
-            report(shape, f"TRL with PEFT, rank {LORA_RANK}", peft, peft)
-            result = harness.ours(shape, arguments.steps, {**threads, "lora_r": LORA_RANK})
-            report(shape, f"zerodrift, LoRA rank {LORA_RANK}", result, peft)
-    print("\n" + ", ".join(f"{name} {number}" for name, number in trl.fields["versions"].items()))
+            sides = {
+                f"TRL with PEFT, rank {LORA_RANK}": peer(arguments, shape, "--lora-r", LORA_RANK),
+                f"zerodrift, LoRA rank {LORA_RANK}": harness.ours(
+                    shape, {**threads, "lora_r": LORA_RANK}
+                ),
+            }
+            compare(shape, arguments.steps, sides)
+    print("\n" + ", ".join(f"{name} {number}" for name, number in versions.items()))
 
 
 if __name__ == "__main__":

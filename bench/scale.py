@@ -1,6 +1,7 @@
-"""How time and memory follow the work, the memory limit and the rank count."""
+"""How time and memory follow the work, the mode, the memory limit and the rank count."""
 
 import argparse
+import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -41,32 +42,42 @@ def arithmetic(options: dict[str, Any]) -> float:
 
 def growth() -> None:
     harness.table(["moe-s", "Step", "Time", "Arithmetic", "Peak memory"])
-    base = None
-    for name, steps, options in (
-        ("the benchmark's step", 3, {}),
-        ("10x the completion length", 1, {"max_completion_length": 10 * workload.NEW_TOKENS}),
-        ("10x the prompts", 1, {"prompts_per_step": 10 * workload.PROMPTS_PER_STEP}),
-    ):
-        result = harness.ours("moe-s", steps, options)
-        base = base or result
+    sizes: dict[str, dict[str, Any]] = {
+        "the benchmark's step": {},
+        "10x the completion length": {"max_completion_length": 10 * workload.NEW_TOKENS},
+        "10x the prompts": {"prompts_per_step": 10 * workload.PROMPTS_PER_STEP},
+    }
+    results = harness.race(6, [harness.ours("moe-s", options) for options in sizes.values()])
+    for (name, options), result in zip(sizes.items(), results, strict=True):
         harness.row(
             name,
             f"{result.seconds:.1f} s",
-            f"{result.seconds / base.seconds:.1f}x",
+            f"{results[0].speedup(result):.1f}x",
             f"{arithmetic(options) / arithmetic({}):.1f}x",
             f"{result.peak / GIB:.2f} GiB",
         )
 
 
+def modes() -> None:
+    harness.table(["Model", "Mode", "Step", "Speed"])
+    sides = {"float32": {}, "bfloat16": {"dtype": "bfloat16"}, "LoRA rank 16": {"lora_r": 16}}
+    for shape in ("moe-s", "dense-135m"):
+        results = harness.race(10, [harness.ours(shape, options) for options in sides.values()])
+        for name, result in zip(sides, results, strict=True):
+            harness.row(
+                shape, name, f"{result.seconds:.2f} s", f"{result.speedup(results[0]):.2f}x"
+            )
+
+
 def within_limit(name: str, shape: str, steps: int, options: dict[str, Any]) -> None:
     planned = plan(shape, options)
-    result = harness.ours(shape, steps, options)
+    (result,) = harness.race(steps, [harness.ours(shape, options)])
     harness.row(
         name,
         *(f"{size / GIB:.2f} GiB" for size in (planned["limit_bytes"], planned["peak_bytes"])),
         f"{result.peak / GIB:.2f} GiB",
         f"{result.seconds:.1f} s",
-        result.fields["weights_digest"][:8],
+        result.digest,
     )
 
 
@@ -98,20 +109,25 @@ def ranks() -> None:
     harness.table(
         ["moe-s", "Step", "Speed", "Publication", "Planned state", "Peak resident", "Digest"]
     )
-    alone = None
-    for count, threads, steps in ((1, 2, 4), (2, 1, 4), (4, 1, 4)):
-        options = {"threads": threads, "expert_parallel": count}
-        result = harness.ours("moe-s", steps, options, [*MPIRUN, str(count)])
-        state = sum(plan("moe-s", options, count)["parts"][part] for part in STATE)
-        alone = alone or (result.seconds, state)
+    layouts = {
+        count: {"threads": 1 if count > 1 else 2, "expert_parallel": count} for count in (1, 2, 4)
+    }
+    commands = [[*MPIRUN, count, *harness.ours("moe-s", own)] for count, own in layouts.items()]
+    results = harness.race(10, commands)
+    states = [
+        sum(plan("moe-s", options, count)["parts"][part] for part in STATE)
+        for count, options in layouts.items()
+    ]
+    for (count, options), result, state in zip(layouts.items(), results, states, strict=True):
+        share = statistics.median(step["publication_share"] for step in result.steps)
         harness.row(
-            f"{count} rank(s) of {threads} thread(s)",
+            f"{count} rank(s) of {options['threads']} thread(s)",
             f"{result.seconds:.2f} s",
-            f"{alone[0] / result.seconds:.0%}",
-            f"{result.fields['publication_share']:.1%} of a step",
-            f"{state / GIB:.2f} GiB ({state / alone[1]:.0%})",
+            f"{result.speedup(results[0]):.0%}",
+            f"{share:.1%} of a step",
+            f"{state / GIB:.2f} GiB ({state / states[0]:.0%})",
             f"{result.peak / GIB:.2f} GiB",
-            result.fields["weights_digest"][:8],
+            result.digest,
         )
 
 
@@ -119,6 +135,7 @@ SECTIONS: dict[str, Callable[[], None]] = {
     "growth": growth,
     "limits": limits,
     "long": long_completions,
+    "modes": modes,
     "ranks": ranks,
 }
 

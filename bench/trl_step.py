@@ -1,7 +1,6 @@
 """Times TRL's GRPOTrainer on the benchmark's workload, at its fastest settings on a CPU.
 
-Prints one JSON line: `step_seconds` and `sampling_seconds` (one value per step, the first of
-which includes warm-up), `peak_bytes` and `versions`.
+After each step it prints a JSON line and waits for a line of input; see `harness.race`.
 """
 
 import argparse
@@ -30,6 +29,7 @@ def parse_arguments() -> argparse.Namespace:
     divisors = [size for size in range(1, COMPLETIONS + 1) if COMPLETIONS % size == 0]
     parser.add_argument("--micro-batch", type=int, default=8, choices=divisors)
     parser.add_argument("--lora-r", type=int, help="train LoRA of this rank on all linear layers")
+    parser.add_argument("--blas", help="a BLAS library to use in place of PyTorch's own")
     return parser.parse_args()
 
 
@@ -63,27 +63,29 @@ def trl_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def train(arguments: argparse.Namespace, output_dir: str) -> dict[str, list[float]]:
+def train(arguments: argparse.Namespace, output_dir: str) -> None:
     # These take seconds to import, which is wasted before the restart.
     from datasets import Dataset
     from peft import LoraConfig
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    times: dict[str, list[float]] = {"step_seconds": [], "sampling_seconds": []}
+    versions = {name: version(name) for name in ("trl", "transformers", "torch", "peft")}
+    sampling: list[float] = []
 
     class StepTimer(TrainerCallback):
         def on_step_begin(self, *_: Any, **__: Any) -> None:
             self.start = time.perf_counter()
 
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            times["step_seconds"].append(time.perf_counter() - self.start)
+            seconds = time.perf_counter() - self.start
+            workload.end_step(seconds, sampling_seconds=sampling.pop(), versions=versions)
 
     class TimedTrainer(GRPOTrainer):
         def _generate(self, *args: Any, **kwargs: Any) -> Any:
             start = time.perf_counter()
             result = super()._generate(*args, **kwargs)
-            times["sampling_seconds"].append(time.perf_counter() - start)
+            sampling.append(time.perf_counter() - start)
             lengths = [(len(a), len(b)) for a, b in zip(result[0], result[1], strict=True)]
             if lengths != [(workload.PROMPT_TOKENS, workload.NEW_TOKENS)] * COMPLETIONS:
                 raise RuntimeError(f"TRL did not run the workload: its lengths were {lengths}")
@@ -99,17 +101,14 @@ def train(arguments: argparse.Namespace, output_dir: str) -> dict[str, list[floa
         callbacks=[StepTimer()],
         peft_config=LoraConfig(r=rank, target_modules="all-linear") if rank else None,
     ).train()
-    return times
 
 
 def main() -> None:
     arguments = parse_arguments()
     threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(arguments.threads))
-    restart_with(MALLOC | threads)
+    restart_with(MALLOC | threads | ({"LD_PRELOAD": arguments.blas} if arguments.blas else {}))
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
-        times = train(arguments, folder)
-    versions = {name: version(name) for name in ("trl", "transformers", "torch", "peft")}
-    print(json.dumps({**times, "peak_bytes": workload.peak_bytes(), "versions": versions}))
+        train(arguments, folder)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -122,3 +123,10 @@ def peak_bytes() -> int:
     """Linux's high-water mark, which unlike `ru_maxrss` owes nothing to the parent process."""
     (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     return int(kibibytes) << 10
+
+
+def end_step(seconds: float, **fields: Any) -> None:
+    """Prints a JSON line on the step, and waits for a line of input, or for its end."""
+    line = json.dumps({"seconds": seconds, "peak_bytes": peak_bytes(), **fields})
+    print(line, file=sys.__stdout__, flush=True)
+    sys.stdin.readline()

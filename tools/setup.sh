@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what a make target lacks, and does nothing when all is in place.
 #
-#   tools/setup.sh build|test|lint|oracle|aarch64
+#   tools/setup.sh build|test|lint|oracle|bench|aarch64
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -33,6 +33,19 @@ python_packages() {
   cp pyproject.toml "$stamp"
 }
 
+# For the benchmark's peer. conda-forge's build knows newer CPUs than Debian's.
+openblas() {
+  local prefix=${XDG_CACHE_HOME:-$HOME/.cache}/zerodrift/blas
+  [[ ! -e $prefix/lib/libopenblas.so.0 ]] || return 0
+  if command -v micromamba >/dev/null; then
+    micromamba create --yes --quiet --prefix "$prefix" --channel conda-forge 'libopenblas=*=openmp*'
+  else
+    debian_packages libopenblas0-openmp
+    mkdir -p "$prefix/lib"
+    ln -sf /usr/lib/*/openblas-openmp/libopenblas.so.0 "$prefix/lib"
+  fi
+}
+
 debian_packages ca-certificates ccache cmake g++ git ninja-build python3-dev python3-venv \
   libboost-dev libfmt-dev libgmock-dev libgtest-dev libhwy-dev libopenmpi-dev librandom123-dev \
   libxxhash-dev nlohmann-json3-dev openmpi-bin
@@ -46,6 +59,10 @@ case ${1:-} in
     python_packages lint
     ;;
   oracle) tools/setup_oracle.sh ;;
+  bench)
+    tools/setup_oracle.sh
+    openblas
+    ;;
   aarch64) debian_packages g++-aarch64-linux-gnu googletest qemu-user ;;
-  *) echo "usage: $0 build|test|lint|oracle|aarch64" >&2 && exit 2 ;;
+  *) echo "usage: $0 build|test|lint|oracle|bench|aarch64" >&2 && exit 2 ;;
 esac

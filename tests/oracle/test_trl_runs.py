@@ -2,10 +2,10 @@
 
 import json
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
+import harness
 import numpy as np
 import pytest
 import torch
@@ -141,11 +141,13 @@ def test_trls_quick_start_runs_with_only_its_imports_changed(library, tmp_path, 
     assert moved == pytest.approx(1.5e-3, rel=0.02)
 
 
-def test_the_benchmarks_peer_runs_the_workload(tmp_path):
+def test_the_benchmarks_sides_run_the_workload_in_turn(tmp_path):
     workload.make_model("tiny", tmp_path)
-    script = Path(workload.__file__).with_name("trl_step.py")
-    command = [sys.executable, script, "--model", tmp_path, "--threads", "1", "--steps", "2"]
-    result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    assert len(result["step_seconds"]) == len(result["sampling_seconds"]) == 2
-    assert result["peak_bytes"] > 0
-    assert "trl" in result["versions"]
+    commands = [
+        [sys.executable, harness.HERE / script, "--model", tmp_path]
+        for script in ("trl_step.py", "our_step.py")
+    ]
+    theirs, ours = harness.race(2, commands)
+    assert len(theirs.steps) == len(ours.steps) == 2
+    assert "trl" in theirs.steps[0]["versions"]
+    assert ours.steps[0]["digest"] != ours.steps[1]["digest"]
