@@ -115,7 +115,7 @@ class GRPOTrainer:
         self._reward_funcs = reward_funcs
         task = Task(dataset, reward_funcs, self._model, settings)
         self._source = path_of(train_dataset)
-        eval_tasks = {} if eval_dataset is None else self._eval_tasks(eval_dataset)
+        eval_tasks = {} if eval_dataset is None else self._eval_tasks(eval_dataset, settings)
         for prefix, held_out in eval_tasks.items():
             if held_out.dataset.digest == dataset.digest:
                 notice(f"the {prefix} dataset has the very rows that are trained on")
@@ -195,7 +195,10 @@ class GRPOTrainer:
 
     def _evaluate(self, eval_dataset: Any) -> dict[str, Any]:
         own = eval_dataset is None
-        tasks = self._run.eval_tasks if own else self._eval_tasks(eval_dataset)
+        tasks = self._run.eval_tasks
+        if not own:  # The options that choose a part are about the trainer's own source.
+            whole = Settings(self._settings.values | {"eval_split": None, "eval_config": None})
+            tasks = self._eval_tasks(eval_dataset, whole)
         if not tasks:
             raise InputError("there is no eval_dataset; pass one to the trainer or to evaluate()")
         group_size = self._args.num_generations_eval or self._args.num_generations
@@ -252,12 +255,11 @@ class GRPOTrainer:
         """
         self._run.engine.policy.apply_weight_update(version, callback)
 
-    def _eval_tasks(self, source: Any) -> dict[str, Task]:
+    def _eval_tasks(self, source: Any, settings: Settings) -> dict[str, Task]:
         """By the prefix of their metrics."""
         sources = {"eval": source}
-        if holds_several(source) and self._settings["eval_split"] is None:
+        if holds_several(source) and settings["eval_split"] is None:
             sources = {f"eval_{name}": dataset for name, dataset in source.items()}
-        settings = self._settings
         return {
             prefix: Task(
                 read_held_out(one, settings, self._source),

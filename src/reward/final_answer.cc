@@ -54,12 +54,22 @@ bool holds_only_words(Marker marker, std::string_view line) {
   return !has_digit(line) || (marker == Marker::kHashes && heading);
 }
 
+/// "2. Multiply", as in a Markdown heading.
+bool is_numbered_title(std::string_view line) {
+  const size_t length = line.size();
+  take_while(line, is_digit);
+  if (line.size() == length || !(take(line, ". ") || take(line, ") "))) return false;
+  take_while(line, is_emphasis_or_blank);
+  return is_letter(peek(line));
+}
+
 }  // namespace
 
 std::optional<FinalAnswer> find_final_answer(std::string_view text, bool expect_number) {
   // "The answer is" and "check our answer:" also turn up in reasoning, so such a phrase counts only
-  // where no other marker does.
+  // where no other marker does, and what looks like a numbered heading only after that.
   std::optional<FinalAnswer> phrase;
+  std::optional<FinalAnswer> title;
   int passed_over = 0;
   for (size_t start = text.size(); start-- > 0 && passed_over < kMaxMarkersPassedOver;) {
     std::string_view rest = text.substr(start);
@@ -67,13 +77,15 @@ std::optional<FinalAnswer> find_final_answer(std::string_view text, bool expect_
     if (marker == Marker::kNone) continue;
     if (marker == Marker::kBox) return box_contents(rest);
     const FinalAnswer line = line_after(rest);
-    if (!expect_number || !holds_only_words(marker, line.text)) {
+    if (marker == Marker::kHashes && is_numbered_title(line.text)) {
+      if (!title) title = line;
+    } else if (!expect_number || !holds_only_words(marker, line.text)) {
       if (marker != Marker::kPhrase) return line;
       if (!phrase) phrase = line;
     }
     ++passed_over;
   }
-  if (phrase || text.size() > kMaxAnswerLength) return phrase;
+  if (phrase || title || text.size() > kMaxAnswerLength) return phrase ? phrase : title;
   return FinalAnswer{text, false};
 }
 

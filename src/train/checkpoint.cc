@@ -5,8 +5,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kStateFile = "state.json";
-
 // The file's first member is the checksum of the bytes that follow that line.
 std::string sealed(std::string_view rest) {
   return fmt::format("{{\"checksum\": \"{}\",\n{}", Digest::of(rest).hex(), rest);

@@ -5,6 +5,8 @@
 
 namespace zerodrift {
 
+inline constexpr const char* kStateFile = "state.json";
+
 // A checkpoint is a model's or an adapter's folder with more files. Its state.json lists them all
 // with checksums.
 struct Checkpoint {

@@ -31,6 +31,7 @@ class Lineage {
   bool at_home_;
   bool related_ = false;
   bool logs_from_origin_ = false;
+  bool parted_ = false;   // the folder's logs have steps that the checkpoint's history has not
   int64_t shared_steps_;  // that the folder's history and the checkpoint's have in common
 };
 

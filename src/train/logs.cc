@@ -130,8 +130,8 @@ void LogWriter::sync() const {
 }
 
 void LogWriter::rewind(int64_t step) const {
-  for (const char* name : kLogs) {
-    const Path path = folder_ / name;
+  for (auto name = kLogs.rbegin(); name != kLogs.rend(); ++name) {
+    const Path path = folder_ / *name;
     if (!fs::exists(path)) continue;
     File(path, File::Mode::kAppend).truncate(size_at_step(File(path, File::Mode::kRead), step));
   }

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/float_mode.h"
+#include "base/text.h"
 #include "train/lineage.h"
 
 namespace zerodrift {
@@ -51,10 +52,15 @@ void Run::check_replaceable(const std::string& refusal, const Path& checkpoint) 
   const std::vector<Path> doomed = folder_.run_entries();
   if (doomed.empty()) return;
   if (!folder_.holds_run()) {
+    std::vector<std::string> names;
+    for (const Path& path : doomed) {
+      if (checkpoint.empty() || !fs::equivalent(path, checkpoint))
+        names.push_back(path.filename().string());
+    }
     fail(
-        "{} is not from a zerodrift run, and this one would replace it; move it, or choose another "
-        "output_dir",
-        doomed.front().string());
+        "'{}' holds no zerodrift run, but has files under the names that one writes: {}; move "
+        "them, or choose another output_dir",
+        options_.output_dir, format_list(names));
   }
   if (!options_.overwrite_output_dir) throw InputError(refusal);
   const std::array<std::pair<Path, const char*>, 3> needed = {
@@ -163,12 +169,18 @@ Outcome Run::train() {
 
   const bool stopped = stepper_->steps_done() < total;
   if (stopped || options_.save_steps > 0) save();
-  if (!stopped) {
-    folder_.commit_folder(folder_.path() / kFinalFolder, [&](const Path& staging) {
-      setup_.policy.save(staging, options_.save_dtype == "bfloat16");
-    });
-  }
+  if (!stopped) export_model();
   return {stepper_->steps_done(), stopped, setup_.policy.digest().hex()};
+}
+
+void Run::export_model() const {
+  const Path final = folder_.path() / kFinalFolder;
+  const auto save_to = [&](const Path& folder) {
+    setup_.policy.save(folder, options_.save_dtype == "bfloat16");
+  };
+  // A finished run that is resumed has one already, to which the user may have added files.
+  if (fs::exists(final)) return save_to(final);
+  folder_.commit_folder(final, save_to);
 }
 
 void Run::step() {

@@ -33,6 +33,7 @@ class Run {
   void check_replaceable(const std::string& refusal, const Path& checkpoint = {}) const;
   void make_stepper();
   void step();
+  void export_model() const;
   void save(bool prune = true);
   bool save_is_due();
 

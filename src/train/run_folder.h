@@ -16,7 +16,8 @@ inline constexpr const char* kFinalFolder = "final";
 inline constexpr const char* kMetricsLog = "metrics.jsonl";
 inline constexpr const char* kRolloutsLog = "rollouts.jsonl";
 inline constexpr const char* kExpertsLog = "experts.jsonl";
-// Those that the engine writes. The last speaks for all, so it is the last to be replaced.
+// Those that the engine writes. The last speaks for all, so it is the last to gain a step and the
+// first to lose one.
 inline constexpr std::array kLogs = {kRolloutsLog, kExpertsLog, kMetricsLog};
 
 // The committed checkpoints in a run's folder, by step.

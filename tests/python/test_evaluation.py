@@ -123,4 +123,16 @@ def test_eval_takes_the_held_out_data_of_a_training_config(cli, model, dataset_f
         assert cli("eval", config=config).records()[0]["prompts"] == count
         (trained,) = cli("train", config=config, overwrite_output_dir=True).records()
         assert trained["eval_prompts"] == count
-    assert cli("eval", config=config, dataset=tmp_path / "a").records()[0]["prompts"] == 6
+    for flags, count in (
+        ({"dataset": dataset_file}, 6),
+        ({"dataset_split": "test"}, 3),
+        ({"dataset": tmp_path / "a", "eval_config": "other"}, 1),
+    ):
+        assert cli("eval", config=config, **flags).records()[0]["prompts"] == count
+
+
+def test_eval_split_is_about_the_trainers_own_dataset(make_trainer, prompt_rows):
+    splits = {"train": prompt_rows, "test": prompt_rows[:2]}
+    trainer = make_trainer(eval_dataset=splits, eval_split="test")
+    assert trainer.evaluate()["eval_prompts"] == 2
+    assert trainer.evaluate(prompt_rows[:3])["eval_prompts"] == 3

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from zerodrift import _engine
-from zerodrift.cli.commands import ALIASES, ARGUMENTS, COMMANDS, Command, Request
+from zerodrift.cli.commands import ALIASES, ARGUMENTS, COMMANDS, Command, Request, borrow_config
 from zerodrift.errors import InputError
 from zerodrift.options import Option, all_options, find_option, trl
 from zerodrift.terminal import notice
@@ -44,8 +44,8 @@ def parse(argv: Sequence[str]) -> Request:
 
     folders = {folder: flags.pop(folder) for folder in command.folders}
     values = _read_config(flags.pop("config")) if "config" in flags else {}
-    if command.adapts_config is not None:
-        command.adapts_config(values, flags)
+    if command.shares_config:
+        values = borrow_config(name, values, flags)
     for key, text in flags.items():
         parse_text = typed[key].parse
         values[key] = list(map(parse_text, text)) if typed[key].list else parse_text(text)

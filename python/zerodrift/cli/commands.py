@@ -64,18 +64,25 @@ def _affects_evaluation(option: Option) -> bool:
     return _affects_sampling(option) or option.name in (*_REWARDING, "eval_split", "eval_config")
 
 
-def _prompt_over_dataset(config: dict[str, Any], flags: Collection[str]) -> None:
-    if "prompt" in flags:
-        for name in ("dataset", "dataset_split", "dataset_config"):
-            config.pop(name, None)
+_TRAINING_DATA = ("dataset", "dataset_split", "dataset_config")
+_HELD_OUT_DATA = ("eval_dataset", "eval_split", "eval_config")
+# A flag that names other data displaces what a training run's file says of its own.
+_DISPLACED = {
+    "prompt": _TRAINING_DATA,
+    "dataset": (*_TRAINING_DATA, *_HELD_OUT_DATA),
+    "dataset_split": _HELD_OUT_DATA,
+    "dataset_config": _HELD_OUT_DATA,
+    "eval_dataset": _HELD_OUT_DATA,
+}
 
 
-def _held_out_over_training(config: dict[str, Any], flags: Collection[str]) -> None:
-    if generations := config.pop("num_generations_eval", None):
-        config["num_generations"] = generations
-    if "dataset" in flags:
-        for name in ("eval_dataset", "eval_split", "eval_config"):
-            config.pop(name, None)
+def borrow_config(name: str, config: dict[str, Any], flags: Collection[str]) -> dict[str, Any]:
+    """What a training run's file says to another command, beside these flags."""
+    displaced = {key for flag in flags for key in _DISPLACED.get(flag, ())}
+    kept = {key: value for key, value in config.items() if key not in displaced}
+    if name == "eval" and (generations := kept.pop("num_generations_eval", None)):
+        kept["num_generations"] = generations
+    return kept
 
 
 @dataclass(frozen=True)
@@ -88,8 +95,6 @@ class Command:
     defaults: dict[str, Any] = field(default_factory=dict)  # where they are not the config's
     # Whether it takes a training run's config file, and passes over what it has no use for.
     shares_config: bool = False
-    # Edits what such a file says, given the names of the flags.
-    adapts_config: Callable[[dict[str, Any], Collection[str]], None] | None = None
     trains: bool = False
 
 
@@ -111,7 +116,6 @@ COMMANDS = {
         uses=_affects_sampling,
         defaults={"num_generations": 1},
         shares_config=True,
-        adapts_config=_prompt_over_dataset,
     ),
     "score": Command(
         "Print the learner's log-probs of given completions, a JSON line for each.",
@@ -126,7 +130,6 @@ COMMANDS = {
         ("model", "dataset", "eval_dataset", "reward_funcs"),
         uses=_affects_evaluation,
         shares_config=True,
-        adapts_config=_held_out_over_training,
     ),
     "merge": Command(
         "Add an adapter into a copy of its base, and write that as a plain model.",

@@ -73,7 +73,7 @@ def evaluate(request: Request) -> None:
     # Greedy samples of one prompt are all the same.
     group_size = 1 if settings["temperature"] == 0 else settings["num_generations"]
     settings.values.setdefault("num_generations", group_size)
-    if request.arguments.get("eval_dataset") or settings["eval_split"]:
+    if request.arguments.get("eval_dataset") or settings["eval_split"] or settings["eval_config"]:
         source = request.arguments.get("eval_dataset") or request.require("dataset")
         dataset = read_held_out(source, settings, request.arguments.get("dataset"))
     else:

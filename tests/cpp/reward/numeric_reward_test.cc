@@ -56,6 +56,9 @@ TEST(NumericReward, IgnoresWhatFollowsTheAnswer) {
 }
 
 TEST(NumericReward, TheLastAnswerCounts) {
+  const std::string headed = "#### 1. Count the eggs\n#### 2) **Multiply**\nThe answer is 18.";
+  expect_right({{headed, "18"}, {"#### 42. Done", "42"}});
+  expect_wrong({{headed, "2"}});
   expect_right({{"\\boxed{1} no, \\boxed{2}", "2"}, {"#### 1\nAnswer: 2", "2"}});
   expect_wrong({{"\\boxed{1} no, \\boxed{2}", "1"},
                 {"\\boxed{18} or \\boxed{", "18"},

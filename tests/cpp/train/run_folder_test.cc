@@ -96,6 +96,37 @@ TEST_F(FinishedRun, AnotherRunsCheckpointThatWasCopiedInChangesNothing) {
   }
 }
 
+TEST_F(FinishedRun, ItsCheckpointAmongAnothersFilesReplacesNoneOfThem) {
+  for (const std::string name : {"metrics.jsonl", "run.json", "checkpoint-1/a.bin"}) {
+    const Job second = twin();
+    fs::copy(job_.folder / "checkpoint-2", second.folder / "checkpoint-2");
+    put_file(second.folder / name, "{}\n");
+    expect_error([&] { second.resume(); }, {"writes: " + name.substr(0, name.find('/')) + ";"});
+    EXPECT_EQ(read_file(second.folder / name), "{}\n");
+  }
+}
+
+TEST_F(FinishedRun, ItsCheckpointSetsAsideTheLogsOfATwinThatWentAnotherWay) {
+  Job second = twin();
+  second.options.stop_after_steps = 3;
+  second.callbacks.reward = contrary_reward;
+  second.train();
+  for (const char* name : {"checkpoint-2", "checkpoint-3"}) fs::remove_all(second.folder / name);
+  const std::string rollouts = read_file(second.folder / "rollouts.jsonl");
+  second.options.stop_after_steps.reset();
+  second.callbacks.reward = tiny_reward;
+  second.resume(job_.folder / "checkpoint-2");
+  EXPECT_EQ(second.record(), record_);
+  EXPECT_EQ(read_file(second.folder / "superseded-1/rollouts.jsonl"), rollouts);
+}
+
+TEST_F(FinishedRun, ResumedWithNoStepLeftKeepsWhatTheUserAddedToItsModel) {
+  put_file(job_.folder / "final/README.md", "a model card");
+  job_.resume();
+  EXPECT_EQ(job_.record(), record_);
+  EXPECT_EQ(read_file(job_.folder / "final/README.md"), "a model card");
+}
+
 TEST_F(FinishedRun, OnceExtendedItHasNoFinalModelUntilItEndsAgain) {
   job_.options.max_steps = 7;
   job_.options.stop_after_steps = 6;
@@ -138,8 +169,7 @@ TEST(NewRun, NeverReplacesFilesThatOnlyShareANameWithItsOwn) {
     Job job;
     job.options.overwrite_output_dir = true;
     put_file(job.folder / name, "{}");
-    expect_error([&] { job.train(); },
-                 {name.substr(0, name.find('/')), "not from a zerodrift run"});
+    expect_error([&] { job.train(); }, {name.substr(0, name.find('/')), "no zerodrift run"});
     EXPECT_EQ(read_file(job.folder / name), "{}");
   }
 }
