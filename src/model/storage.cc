@@ -12,7 +12,6 @@
 namespace zerodrift {
 namespace {
 
-namespace fs = std::filesystem;
 using Form = ExpertNames::Form;
 
 std::string stored_name(const Parameter& parameter, const ExpertNames* names) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <fstream>
+#include <ranges>
 
 #include "train/run_folder.h"
 
@@ -130,8 +131,8 @@ void LogWriter::sync() const {
 }
 
 void LogWriter::rewind(int64_t step) const {
-  for (auto name = kLogs.rbegin(); name != kLogs.rend(); ++name) {
-    const Path path = folder_ / *name;
+  for (const char* name : std::views::reverse(kLogs)) {
+    const Path path = folder_ / name;
     if (!fs::exists(path)) continue;
     File(path, File::Mode::kAppend).truncate(size_at_step(File(path, File::Mode::kRead), step));
   }
