@@ -64,7 +64,7 @@ void time_matmuls(Device& device, cublasHandle_t blas, int rows, int outputs, in
   for (int64_t end = rows; end > 0; end -= kChainLength) {
     sum.chains.push_back({.rows = {std::max<int64_t>(0, end - kChainLength), end},
                           .follows = end < rows,
-                          .closes_group = end <= kChainLength});
+                          .closes_pack = end <= kChainLength});
   }
 
   // cuBLAS is column-major, so it sees each tensor transposed: out = op(a) op(b) + keep * out.

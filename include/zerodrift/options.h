@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -22,6 +23,10 @@ struct Options {
 #define ZD_OPTION(type, name, fallback, role, rule, help) type name = fallback;
 #include "zerodrift/options.def"
 #undef ZD_OPTION
+
+  // The bytes that each token spells, which `stop_strings` needs. Tokens that can be no part of a
+  // stop string may be left out.
+  std::map<int32_t, std::string> token_texts;
 };
 
 }  // namespace zerodrift

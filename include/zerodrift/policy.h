@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <memory>
 #include <span>
 #include <string>
@@ -42,6 +43,11 @@ class Policy {
 
   // The same groups, with each completion's log-probs as the learner computes them.
   std::vector<Group> score(std::vector<Group> groups, const Options& options) const;
+
+  // The `loss`, `entropy` and `mean_token_accuracy` over all the labels, and their number as
+  // `num_labels`. The loss is `dft` if the options say so, and otherwise `nll`.
+  std::map<std::string, double> evaluate(std::span<const Example> examples,
+                                         const Options& options) const;
 
   // The one way in which weights change. `version` must be above the current one. If the callback
   // throws or leaves a value that is not finite, nothing changes. Generation goes on meanwhile.

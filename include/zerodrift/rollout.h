@@ -13,7 +13,7 @@ using Tokens = std::vector<int32_t>;
 struct Completion {
   Tokens tokens;                // with the EOS, if it has one
   std::vector<float> logprobs;  // the sampler's, one per token
-  bool finished = false;        // it ended on an EOS, rather than at the length limit
+  bool finished = false;        // it ended on an EOS or a stop string, rather than at the length limit
 
   bool operator==(const Completion&) const = default;
 };
@@ -34,6 +34,12 @@ struct Rollout {
   std::vector<Group> groups;
 
   bool operator==(const Rollout&) const = default;
+};
+
+// A sequence for supervised training.
+struct Example {
+  Tokens tokens;
+  std::vector<bool> is_label;  // by token; the first is never predicted, so its entry is not read
 };
 
 // One reward function's values for a rollout's completions, in order. An absent value or a NaN

@@ -5,10 +5,12 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "zerodrift/errors.h"
+#include "zerodrift/hooks.h"
 #include "zerodrift/policy.h"
 
 namespace zerodrift {
@@ -22,13 +24,15 @@ struct Dataset {
   // What the data and the rewards were made from, for run.json. A resume names what has changed in
   // it.
   std::map<std::string, std::string> description;
+  // In place of `prompts`, if loss_type is nll or dft. One with no label is skipped and counted.
+  std::vector<Example> examples;
 };
 
 // If a callback throws, the run saves a checkpoint and throws the same exception, or for a
 // std::filesystem::filesystem_error a RunError.
 struct Callbacks {
   // Called on a thread of its own, one rollout at a time and in order. `step` counts the updates
-  // before the first one on that rollout.
+  // before the first one on that rollout. Supervised training has no use for it.
   std::function<Scores(const Rollout& rollout, int64_t step)> reward;
 
   // These may be empty, and are called on the thread that called train().
@@ -36,6 +40,11 @@ struct Callbacks {
   std::function<void(const std::string& metrics)> on_step;  // the step's line of metrics.jsonl
   std::function<void(const std::filesystem::path& checkpoint)> on_save;
   std::function<void(const std::string& text)> on_notice;
+  // The step of the best checkpoint so far, if there is one. Pruning spares it, and a run that
+  // finishes takes its weights for final/.
+  std::function<std::optional<int64_t>()> best_step;
+
+  Hooks hooks;
 };
 
 struct Outcome {
@@ -47,7 +56,7 @@ struct Outcome {
 // Its name in transformers.
 using TrainOutput = Outcome;
 
-// A GRPO run. It writes metrics.jsonl, rollouts.jsonl, checkpoints and final/ under `output_dir`.
+// A GRPO or supervised run. It writes its logs, checkpoints and final/ under `output_dir`.
 // Under mpirun, every rank builds one and makes the same calls on it and on its policy. Rank 0
 // alone runs the callbacks and heeds the requests; results and errors reach all.
 class Trainer {
@@ -71,8 +80,9 @@ class Trainer {
   // Another name for it.
   std::string together(const std::function<std::string()>& lead);
 
-  // Both may be called from any thread or from a signal handler.
+  // These may be called from any thread or from a signal handler.
   void request_stop();  // save and return promptly
+  void request_finish();  // the same, but the run counts as finished, and writes final/
   void request_save();  // save once the current step is done
 
  private:

@@ -1,6 +1,6 @@
 #include "api/engine.h"
 #include "api/inspect.h"
-#include "sources/rollouts/rollout_source.h"
+#include "sources/training_data.h"
 
 namespace zerodrift {
 

@@ -5,8 +5,11 @@
 #include "api/engine.h"
 #include "base/float_mode.h"
 #include "io/options_json.h"
+#include "learn/losses/supervised.h"
 #include "policy/editor.h"
 #include "policy/model_files.h"
+#include "sources/examples/example_data.h"
+#include "sources/examples/example_source.h"
 
 namespace zerodrift {
 namespace {
@@ -64,6 +67,29 @@ std::vector<Group> Policy::score(std::vector<Group> groups, const Options& optio
     }
   }
   return groups;
+}
+
+std::map<std::string, double> Policy::evaluate(std::span<const Example> examples, const Options& options) const {
+  // Few enough that their scores stay small beside the plan's allowance.
+  constexpr int64_t kExamplesAtOnce = 64;
+  const StandardFloatMode mode;
+  check_options(options);
+  const ModelSpec& spec = state_->model.spec();
+  const std::vector<int64_t> rows = labelled_rows(examples, spec);
+  Executor& executor = *state_->executor;
+  Metrics metrics;
+  for (int64_t i = 0; i * kExamplesAtOnce < std::ssize(rows); ++i) {
+    const Range part = piece(i, kExamplesAtOnce, std::ssize(rows));
+    rpc::Score request{.outside = overrides_of(options)};
+    for (const int64_t row : std::span(rows).subspan(part.begin, part.size())) {
+      request.groups.push_back(to_group(examples[row], row));
+    }
+    const SupervisedLoss loss(options, spec, request.groups);
+    request.filter = loss.filter();
+    loss.measure_labels(executor.together("score", [&] { return executor.score(request); }), metrics);
+    metrics.declare("num_labels", Fold::kSum).add(static_cast<double>(loss.trained_tokens()));
+  }
+  return metrics.values();
 }
 
 void Policy::apply_weight_update(int64_t version,

@@ -1,91 +1,20 @@
-// verify and diff: both hold a run's logs against something else.
-#include <algorithm>
-
+// verify: a run is made again from its logs, and held against them.
 #include "api/engine.h"
 #include "api/inspect.h"
+#include "api/parting.h"
 #include "base/float_mode.h"
 #include "io/options_json.h"
+#include "learn/losses/supervised.h"
 #include "model/adapter_config.h"
 #include "model/adapter_files.h"
 #include "sources/rollouts/rollout_source.h"
+#include "sources/training_data.h"
 #include "train/checkpoint.h"
 #include "train/logs.h"
 #include "train/run_folder.h"
 
 namespace zerodrift {
 namespace {
-
-struct Parting {
-  std::string what;
-  std::string detail;
-};
-
-// The log has no unfiltered log-probs.
-bool same_in_log(const Trajectory& a, const Trajectory& b) {
-  return std::tie(a.tokens, a.logprobs, a.finished, a.fed) ==
-         std::tie(b.tokens, b.logprobs, b.finished, b.fed);
-}
-
-std::optional<Parting> compare_groups(std::span<const TrajectoryGroup> first,
-                                      std::span<const TrajectoryGroup> second) {
-  if (first.size() != second.size()) {
-    return Parting{"prompts",
-                   fmt::format("the batches have {} and {} groups", first.size(), second.size())};
-  }
-  for (size_t g = 0; g < first.size(); ++g) {
-    if (first[g].prompt != second[g].prompt) {
-      return Parting{"prompts", fmt::format("group {} has different prompts, from rows {} and {}",
-                                            g, first[g].row, second[g].row)};
-    }
-  }
-  for (size_t g = 0; g < first.size(); ++g) {
-    const auto& ours = first[g].trajectories;
-    const auto& theirs = second[g].trajectories;
-    const auto [a, b] = std::ranges::mismatch(ours, theirs, same_in_log);
-    if (a == ours.end() && b == theirs.end()) continue;
-    const bool same_tokens = a != ours.end() && b != theirs.end() && a->tokens == b->tokens;
-    return Parting{"samples",
-                   fmt::format("completion {} of group {} has different {}", a - ours.begin(), g,
-                               same_tokens ? "log-probs" : "tokens")};
-  }
-  return std::nullopt;
-}
-
-std::optional<Parting> compare_batches(const LoggedBatch& first, const LoggedBatch& second) {
-  if (auto parting = compare_groups(first.groups, second.groups)) return parting;
-  const auto [a, b] =
-      std::mismatch(first.rewards.begin(), first.rewards.end(), second.rewards.begin());
-  if (a == first.rewards.end()) {
-    const std::vector<Reward>& ours = first.by_function.rewards;
-    const std::vector<Reward>& theirs = second.by_function.rewards;
-    if (ours.empty() || theirs.empty() ||
-        std::ranges::equal(ours, theirs, {}, &Reward::values, &Reward::values)) {
-      return std::nullopt;
-    }
-    return Parting{"rewards", "the reward functions differ, though their sums agree"};
-  }
-  return Parting{"rewards", fmt::format("completion {} of the batch has rewards {} and {}",
-                                        a - first.rewards.begin(), json_line(json_or_null(*a)),
-                                        json_line(json_or_null(*b)))};
-}
-
-TensorFiles weights_in(const Path& folder) {
-  return {folder, holds_adapter(folder) ? kAdapterWeights : "model"};
-}
-
-void add_differing_tensors(const Path& first, const Path& second, Json& result) {
-  const auto theirs = list_checkpoints(second);
-  for (const auto& [step, folder] : list_checkpoints(first)) {
-    if (step < result["step"] || !theirs.contains(step)) continue;
-    result["checkpoint_step"] = step;
-    const TensorFiles a = weights_in(folder);
-    const TensorFiles b = weights_in(theirs.at(step));
-    for (const auto& [name, entry] : a.entries()) {
-      if (!same_tensor(a, name, b, name)) result["tensors"].push_back(name);
-    }
-    return;
-  }
-}
 
 // The recorded options, under the caller's layout. The logged sums are already weighted.
 Options replay_options(const RunRecord& record, const Json& layout) {
@@ -96,7 +25,9 @@ Options replay_options(const RunRecord& record, const Json& layout) {
   }
   if (record.options.multi_objective_aggregation == "sum_then_normalize")
     values.erase("reward_weights");
-  return options_from_json(values);
+  Options options = options_from_json(values);
+  options.token_texts = record.options.token_texts;
+  return options;
 }
 
 // None if the log holds only a part of the batch, as it may after a kill.
@@ -115,10 +46,29 @@ std::vector<TrajectoryGroup> logged_prompts(const RolloutLogReader& logs, int64_
   return groups;
 }
 
-RolloutTask logged_task(const RolloutLogReader& logs, const Options& options, const Workload& work,
+// Stand-ins for the run's hooks, which return what those did. The prompts need none.
+Hooks logged_hooks(const RolloutLogReader& logs, const RunRecord& record) {
+  const std::string name = "as the logs have it";
+  Hooks hooks;
+  if (record.hooks.contains("advantage_func")) {
+    hooks.advantage_func = {name, [&logs, schedule = RolloutSchedule(record.options)](const Rollout&, std::span<const ScoredGroup> scored) {
+      return logs.batch(schedule.batch_of(scored[0].step)).advantages;
+    }};
+  }
+  if (record.hooks.contains("loss_func")) {
+    hooks.loss_func = {name, [&logs](const LossInput& input) {
+      std::optional<LossOutput> logged = logs.loss(input.step);
+      if (!logged) fail<RunError>("{} has no line for step {}", kLossesLog, input.step + 1);
+      return std::move(*logged);
+    }};
+  }
+  return hooks;
+}
+
+RolloutTask logged_task(const RolloutLogReader& logs, const RunRecord& record, const Workload& work,
                         const ModelSpec& spec) {
-  const auto prompts = [&](int64_t batch) { return logged_prompts(logs, batch, work, spec); };
-  const auto reward = [&logs, schedule = RolloutSchedule(options)](const SampledGroups& rollout,
+  const auto prompts = [&](const PromptRequest& request) { return logged_prompts(logs, request.batch, work, spec); };
+  const auto reward = [&logs, schedule = RolloutSchedule(record.options)](const SampledGroups& rollout,
                                                                    int64_t step) {
     const LoggedBatch logged = logs.batch(schedule.batch_of(step));
     if (rollout.groups.empty())
@@ -130,7 +80,38 @@ RolloutTask logged_task(const RolloutLogReader& logs, const Options& options, co
     if (!logged.by_function.rewards.empty()) return logged.by_function;
     return Scores{{{"recorded", logged.rewards}}};
   };
-  return {prompts, reward};
+  const auto places = [&logs](int64_t batch) {
+    LoggedBatch logged = logs.batch(batch);
+    if (!logged.places.empty() && logged.places.size() != logged.groups.size()) fail("{} is damaged in batch {}", kRolloutsLog, batch);
+    return std::move(logged.places);
+  };
+  RolloutTask task{prompts, reward, logged_hooks(logs, record)};
+  if (record.options.dynamic_sampling) task.places = places;
+  return task;
+}
+
+std::vector<TrajectoryGroup> logged_examples(const ExampleLogReader& log, int64_t step, const Workload& work, const ModelSpec& spec) {
+  std::vector<TrajectoryGroup> groups = log.batch(step);
+  if (groups.empty()) fail<RunError>("{} lacks the examples of step {}", kExamplesLog, step + 1);
+  check_scorable(groups, spec, {.vocabulary = spec.vocabulary});
+  for (const TrajectoryGroup& group : groups) {
+    if (std::ssize(groups) > work.groups || count_tokens({&group, 1}) > work.group_rows()) {
+      fail("{} has more or longer examples in step {} than run.json allows", kExamplesLog, step + 1);
+    }
+  }
+  return groups;
+}
+
+// The checkpoint that the run was forked from, which must still be the same.
+Checkpoint open_parent(const Parent& parent) {
+  if (!std::filesystem::exists(parent.checkpoint)) {
+    fail("the run was forked from {}, which is gone; verify it from a checkpoint of its own", parent.checkpoint.string());
+  }
+  Checkpoint checkpoint = Checkpoint::open(parent.checkpoint);
+  if (checkpoint.digest() != parent.weights_digest) {
+    fail("the run was forked from weights with the digest {}, but {} now has {}", parent.weights_digest, parent.checkpoint.string(), checkpoint.digest());
+  }
+  return checkpoint;
 }
 
 }  // namespace
@@ -141,6 +122,7 @@ int64_t verify_run(const Replay& replay) {
   const Options options = replay_options(record, replay.options);
   const StepDigests digests = read_digests(replay.run_folder);
   const RolloutLogReader logs(replay.run_folder);
+  const ExampleLogReader examples(replay.run_folder);
   if (digests.empty()) fail("'{}' has no steps to verify", replay.run_folder.string());
   if (const int64_t last = digests.rbegin()->first; last > record.length.total()) {
     fail("{} has a step {}, but run.json ends the run at step {}", kMetricsLog, last,
@@ -167,12 +149,22 @@ int64_t verify_run(const Replay& replay) {
 
   Executor& executor = *engine.executor;
   executor.begin_run(true);
-  RolloutSource source(executor, options, logged_task(logs, options, work, engine.model.spec()),
-                       record.length.total(), engine.stop);
-  TrainingLoop loop(executor, source, options, record.length);
+  const ModelSpec& spec = engine.model.spec();
+  std::unique_ptr<BatchSource> source;
+  RolloutSource* rollouts = nullptr;
+  if (is_supervised(options)) {
+    source = std::make_unique<ExampleSource>([&](int64_t step) { return logged_examples(examples, step, work, spec); });
+  } else {
+    auto made = std::make_unique<RolloutSource>(executor, options, logged_task(logs, record, work, spec), record.length.total(), engine.stop);
+    rollouts = made.get();
+    source = std::move(made);
+  }
+  TrainingLoop loop(executor, *source, options, record.length, record.inherited_steps());
   if (checkpoint) {
     checkpoint->load(loop);
-    source.forget_rewards();
+    if (rollouts != nullptr) rollouts->forget_rewards();
+  } else if (record.parent) {
+    open_parent(*record.parent).fork(executor);
   }
   const int64_t first = loop.steps_done();
   const auto confirm = [&](int64_t step, const std::string& digest) {
@@ -192,40 +184,6 @@ int64_t verify_run(const Replay& replay) {
     call_out(replay.on_step, result.step, result.weights_digest);
   }
   return loop.steps_done() - first;
-}
-
-Json diff_runs(const Path& first, const Path& second) {
-  const RunRecord ours = RunRecord::read(first);
-  const RunRecord theirs = RunRecord::read(second);
-  const std::array digests = {read_digests(first), read_digests(second)};
-  const std::array logs = {RolloutLogReader(first), RolloutLogReader(second)};
-  const std::array schedules = {RolloutSchedule(ours.options), RolloutSchedule(theirs.options)};
-  std::optional<Parting> parting;
-  if (ours.initial_digest != theirs.initial_digest)
-    parting = {"weights", "the runs began from different weights"};
-  int64_t step = 0;
-  while (!parting && digests[0].contains(step + 1) && digests[1].contains(step + 1)) {
-    const std::array batches = {schedules[0].batch_of(step), schedules[1].batch_of(step)};
-    if (schedules[0].first_step_of(batches[0]) == step ||
-        schedules[1].first_step_of(batches[1]) == step) {
-      parting = compare_batches(logs[0].batch(batches[0]), logs[1].batch(batches[1]));
-    }
-    ++step;
-    if (!parting && digests[0].at(step) != digests[1].at(step)) {
-      parting = {"weights", "the same rollouts and rewards led to different weights"};
-    }
-  }
-  Json result = {{"steps_compared", step},
-                 {"step", nullptr},
-                 {"what", nullptr},
-                 {"detail", "the runs agree"},
-                 {"checkpoint_step", nullptr},
-                 {"tensors", Json::array()},
-                 {"options", differing_settings(ours, theirs)}};
-  if (!parting) return result;
-  result.update({{"step", step}, {"what", parting->what}, {"detail", parting->detail}});
-  add_differing_tensors(first, second, result);
-  return result;
 }
 
 }  // namespace zerodrift

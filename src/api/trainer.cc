@@ -1,14 +1,12 @@
 #include "zerodrift/trainer.h"
 
-#include <algorithm>
-#include <iterator>
 #include <utility>
 
 #include "api/engine.h"
 #include "base/float_mode.h"
 #include "executor/agreement.h"
-#include "sources/data_order.h"
-#include "sources/rollouts/rollout_source.h"
+#include "sources/rollouts/user_hooks.h"
+#include "sources/training_data.h"
 #include "train/run.h"
 
 namespace zerodrift {
@@ -19,6 +17,12 @@ std::string digest_of(const Dataset& dataset) {
   for (const Tokens& prompt : dataset.prompts) {
     hasher.add(std::ssize(prompt));
     hasher.add(std::as_bytes(std::span(prompt)));
+  }
+  for (const auto& [tokens, is_label] : dataset.examples) {
+    hasher.add(std::ssize(tokens));
+    hasher.add(std::as_bytes(std::span(tokens)));
+    const std::vector<uint8_t> bytes(is_label.begin(), is_label.end());
+    hasher.add(std::as_bytes(std::span(bytes)));
   }
   hasher.add(dataset.digest);
   return hasher.finish().hex();
@@ -45,15 +49,9 @@ struct Trainer::State {
   // All that can be checked before any weight is read.
   void check_and_plan() {
     const Options& options = engine->options;
-    const ModelSpec& spec = engine->model.spec();
-    check_training_options(options, engine->model);
-    for (size_t row = 0; row < dataset.prompts.size(); ++row) {
-      check_prompt(dataset.prompts[row], spec, fmt::format("the prompt of row {}", row));
-    }
-    data = std::make_unique<DataOrder>(dataset.prompts, options);
-    steps_per_epoch = data->batches_per_epoch() * RolloutSchedule(options).interval;
-    total_steps = planned_steps(options, steps_per_epoch);
-    engine->plan_training(training_workload(options, data->longest_prompt()));
+    data = make_training_data(dataset, options, engine->model);
+    total_steps = planned_steps(options, data->steps_per_epoch());
+    engine->plan_training(training_workload(options, data->longest()));
   }
 
   // `checkpoint` is absent for a new run.
@@ -66,15 +64,15 @@ struct Trainer::State {
 
   // Rank 0's part.
   Outcome lead(const Callbacks& callbacks, const std::optional<Path>& checkpoint) {
-    if (!callbacks.reward) fail("training needs a reward callback");
+    const std::vector<std::string> notices = data->check(callbacks, total_steps);
     if (has_run && !checkpoint) fail("this trainer has already run; resume it, or build a new one");
     if (!has_run) initial_digest = engine->store->digest().hex();
     Executor& executor = *engine->executor;
-    const std::shared_ptr<void> afterwards(nullptr, [this](void*) { engine->stop.clear(); });
+    const std::shared_ptr<void> afterwards(nullptr, [this](void*) { engine->stop.clear(); finish_requested = false; });
     Outcome outcome;
     try {
       executor.begin_run(!has_run, callbacks.on_notice);
-      outcome = train(callbacks, checkpoint);
+      outcome = train(callbacks, checkpoint, notices);
     } catch (...) {
       executor.end_run();
       throw;
@@ -83,7 +81,7 @@ struct Trainer::State {
     return outcome;
   }
 
-  Outcome train(const Callbacks& callbacks, const std::optional<Path>& checkpoint) {
+  Outcome train(const Callbacks& callbacks, const std::optional<Path>& checkpoint, std::span<const std::string> notices) {
     const Options& options = engine->options;
     const RunRecord record{options,
                            std::filesystem::absolute(engine->folder),
@@ -91,37 +89,28 @@ struct Trainer::State {
                            initial_digest,
                            data_digest,
                            dataset.description,
-                           data->longest_prompt(),
-                           RunLength({{0, total_steps}})};
-    const RolloutTask task{[this](int64_t batch) { return data->batch(batch); },
-                           [&](const SampledGroups& sampled, int64_t step) {
-                             return callbacks.reward(to_rollout(sampled), step);
-                           }};
+                           data->longest(),
+                           RunLength({{0, total_steps}}), kNumericsVersion, hook_names(callbacks.hooks)};
     const auto make_source = [&](int64_t steps) {
-      return std::make_unique<RolloutSource>(*engine->executor, options, task, steps, engine->stop);
+      return data->make_source(*engine->executor, callbacks, steps, engine->stop);
     };
     try {
-      Run run({*engine->executor, options, make_source, steps_per_epoch, callbacks, engine->stop,
-               save_requested},
+      Run run({*engine->executor, options, make_source, data->steps_per_epoch(), callbacks, engine->stop,
+               save_requested, finish_requested},
               record);
       checkpoint ? run.resume(*checkpoint) : run.start();
       has_run = true;
-      for (const std::string& text : notices()) run.notice(text);
+      for (const std::string& text : engine_notices()) run.notice(text);
+      for (const std::string& text : notices) run.notice(text);
       return run.train();
     } catch (const std::filesystem::filesystem_error& error) {
       fail<RunError>("cannot use {}: {}", error.path1().string(), error.code().message());
     }
   }
 
-  std::vector<std::string> notices() const {
+  std::vector<std::string> engine_notices() const {
     const Options& options = engine->options;
     std::vector<std::string> texts = engine->model.spec().notices;
-    std::ranges::move(loss_notices(options, total_steps), std::back_inserter(texts));
-    if (data->skipped() > 0) {
-      texts.push_back(
-          fmt::format("{} of {} prompts are longer than max_prompt_length, and are skipped.",
-                      data->skipped(), dataset.prompts.size()));
-    }
     if (options.device == "cpu" && engine->device->name() == "reference") {
       texts.emplace_back("This CPU has no AVX2 or NEON, so the slow reference kernels run.");
     }
@@ -134,7 +123,7 @@ struct Trainer::State {
     if (options.lora_dropout != 0) {
       texts.emplace_back(
           "lora_dropout is treated as 0: with dropout, the learner would score another policy than "
-          "the one that sampled.");
+          "the one that samples.");
     }
     return texts;
   }
@@ -142,13 +131,13 @@ struct Trainer::State {
   Dataset dataset;
   std::string data_digest;
   std::shared_ptr<Policy::State> engine;
-  std::unique_ptr<DataOrder> data;
-  int64_t steps_per_epoch = 0;
+  std::unique_ptr<TrainingData> data;
   int64_t total_steps = 0;
   std::string initial_digest;
   bool has_run = false;
   std::mutex running;
   std::atomic<bool> save_requested = false;
+  std::atomic<bool> finish_requested = false;
 };
 
 Trainer::Trainer(const std::filesystem::path& model_folder, const Options& options,
@@ -174,6 +163,11 @@ std::string Trainer::together(const std::function<std::string()>& lead) {
 }
 
 void Trainer::request_stop() { state_->engine->stop.request(); }
+
+void Trainer::request_finish() {
+  state_->finish_requested = true;
+  request_stop();
+}
 
 void Trainer::request_save() { state_->save_requested = true; }
 

@@ -19,7 +19,7 @@ Gradients::Gradients(Device& device, const Parameters& parameters, ParameterId t
 }
 
 void Gradients::cut_chains(const RowRun& run, int64_t& rows, std::vector<Chain>& chains) {
-  if (run.rows.empty() && (rows == 0 || !run.closes_group)) return;
+  if (run.rows.empty() && (rows == 0 || !run.closes_pack)) return;
   int64_t end = run.rows.end;
   do {
     const int64_t count = std::min(kChainLength - rows % kChainLength, end - run.rows.begin);
@@ -28,15 +28,15 @@ void Gradients::cut_chains(const RowRun& run, int64_t& rows, std::vector<Chain>&
                 .follows = rows >= kChainLength};
     end -= count;
     rows += count;
-    chain.closes_group = run.closes_group && end == run.rows.begin;
-    chain.suspends = !chain.closes_group && rows % kChainLength != 0;
+    chain.closes_pack = run.closes_pack && end == run.rows.begin;
+    chain.suspends = !chain.closes_pack && rows % kChainLength != 0;
     chains.push_back(chain);
   } while (end > run.rows.begin);
-  if (run.closes_group) rows = 0;
+  if (run.closes_pack) rows = 0;
 }
 
 WeightGradient Gradients::plan(const GradientTerm& term) {
-  OpenGroup open;
+  OpenPack open;
   if (auto node = open_.extract(term.weight)) open = std::move(node.mapped());
   WeightGradient sum{.dy = term.dy, .x = term.x, .total = totals_[term.weight]};
   for (const RowRun& run : term.runs) cut_chains(run, open.rows, sum.chains);
@@ -57,7 +57,7 @@ void Gradients::accumulate(std::span<const GradientTerm> terms) {
   if (!sums.empty()) device_.weight_gradient(sums);
 }
 
-void Gradients::accumulate_rows(ParameterId table, int32_t /*group*/, const Tensor& dy,
+void Gradients::accumulate_rows(ParameterId table, int32_t /*pack*/, const Tensor& dy,
                                 const RowLists& lists) {
   if (totals_[table]) device_.add_rows(dy, lists, table == tied_ ? tied_lookups_ : totals_[table]);
 }

@@ -10,12 +10,12 @@
 
 namespace zerodrift {
 
-// Consecutive rows of one prompt group. A group's runs arrive last first, so the one with its first
-// row closes it.
+// Consecutive rows of one pack: one prompt group, or with pack_tokens several. A pack's runs arrive
+// last first, so the one with its first row closes it.
 struct RowRun {
   Range rows;
-  bool closes_group = true;
-  int32_t group = 0;  // its index in the update
+  bool closes_pack = true;
+  int32_t pack = 0;  // the index in the update of its first group
 };
 
 // A weight's gradient gains dy^T x over these runs, in their order.
@@ -26,8 +26,8 @@ struct GradientTerm {
   std::span<const RowRun> runs;
 };
 
-// The gradient of one update: the left fold of one partial per prompt group. A partial sums its
-// group's rows from last to first, in chains counted from the last, so how the rows are cut into
+// The gradient of one update: the left fold of one partial per pack. A partial sums its
+// pack's rows from last to first, in chains counted from the last, so how the rows are cut into
 // runs and calls changes no bit.
 class Gradients {
  public:
@@ -41,8 +41,8 @@ class Gradients {
 
   // Terms of parameters that are not trained are dropped.
   virtual void accumulate(std::span<const GradientTerm> terms);
-  // One group's part of an embedding's gradient.
-  virtual void accumulate_rows(ParameterId table, int32_t group, const Tensor& dy,
+  // One pack's part of an embedding's gradient.
+  virtual void accumulate_rows(ParameterId table, int32_t pack, const Tensor& dy,
                                const RowLists& lists);
   // A micro-batch has added all that it has for the head, for a layer, or for the embedding.
   virtual void end_stage() {}
@@ -55,14 +55,14 @@ class Gradients {
   const std::vector<Tensor>& totals() const { return totals_; }
 
  protected:
-  // A group whose remaining rows will come in a later call.
-  struct OpenGroup {
+  // A pack whose remaining rows will come in a later call.
+  struct OpenPack {
     int64_t rows = 0;
     Tensor partial;
     Tensor chain;
   };
 
-  // Appends the chains of a run that comes after `rows` rows of its group, and counts its own.
+  // Appends the chains of a run that comes after `rows` rows of its pack, and counts its own.
   static void cut_chains(const RowRun& run, int64_t& rows, std::vector<Chain>& chains);
   Device& device() const { return device_; }
 
@@ -72,7 +72,7 @@ class Gradients {
   Device& device_;
   std::vector<bool> trained_;
   std::vector<Tensor> totals_;
-  std::map<ParameterId, OpenGroup> open_;
+  std::map<ParameterId, OpenPack> open_;
   // The lookups of a tied embedding fold apart from the head, or micro-batches would interleave
   // the two differently.
   ParameterId tied_;

@@ -28,4 +28,11 @@ void call_out(const Callback& callback, const Args&... args) {
   if (callback) callback(args...);
 }
 
+// The same, for the result of a callback that is there.
+template <class Callback, class... Args>
+auto call_for(const Callback& callback, const Args&... args) {
+  const StandardFloatMode mode;
+  return callback(args...);
+}
+
 }  // namespace zerodrift

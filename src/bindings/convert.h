@@ -10,7 +10,9 @@
 
 #include "base/check.h"
 #include "io/json.h"
+#include "io/options_json.h"
 #include "io/safetensors.h"
+#include "zerodrift/rollout.h"
 
 namespace zerodrift::bindings {
 
@@ -65,12 +67,32 @@ inline nb::object to_python(const Json& value) {
   return nb::none();
 }
 
-inline nb::object to_array(const Shape& dimensions, std::vector<float> elements) {
-  auto* values = new std::vector<float>(std::move(elements));
+inline Options to_options(nb::handle mapping) { return options_from_json(to_json(mapping)); }
+
+// From pairs of ids and of bytes, each of which is 1 for a label.
+inline std::vector<Example> to_examples(nb::handle pairs) {
+  std::vector<Example> examples;
+  for (const nb::handle pair : pairs) {
+    const auto ids = nb::cast<nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig>>(pair[0]);
+    const auto labels = nb::cast<nb::bytes>(pair[1]);
+    examples.push_back({{ids.data(), ids.data() + ids.size()}, {labels.c_str(), labels.c_str() + labels.size()}});
+  }
+  return examples;
+}
+
+template <class Body>
+auto without_gil(const Body& body) {
+  const nb::gil_scoped_release released;
+  return body();
+}
+
+template <class T>
+nb::object to_array(const Shape& dimensions, std::vector<T> elements) {
+  auto* values = new std::vector<T>(std::move(elements));
   const nb::capsule owner(
-      values, [](void* held) noexcept { delete static_cast<std::vector<float>*>(held); });
+      values, [](void* held) noexcept { delete static_cast<std::vector<T>*>(held); });
   const std::vector<size_t> shape(dimensions.begin(), dimensions.end());
-  return nb::cast(nb::ndarray<nb::numpy, float>(values->data(), shape.size(), shape.data(), owner));
+  return nb::cast(nb::ndarray<nb::numpy, T>(values->data(), shape.size(), shape.data(), owner));
 }
 
 }  // namespace zerodrift::bindings

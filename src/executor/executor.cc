@@ -105,8 +105,8 @@ void Executor::write_moments(const Path& folder) {
   if (!context_.alone()) write_tensor_index(folder, kMomentsName, index);
 }
 
-void Executor::read_moments(const Path& folder) {
-  workers_.call(learners(), rpc::ReadMoments{std::filesystem::absolute(folder).string()});
+void Executor::read_moments(const Path& folder, bool with_reference) {
+  workers_.call(learners(), rpc::ReadMoments{std::filesystem::absolute(folder).string(), with_reference});
 }
 
 }  // namespace zerodrift

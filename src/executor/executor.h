@@ -63,7 +63,7 @@ class Executor {
   void check_shared_folder(const Path& folder);
   // A reference that moves is stored with the moments.
   void write_moments(const Path& folder);
-  void read_moments(const Path& folder);
+  void read_moments(const Path& folder, bool with_reference = true);
   // Goes back or forward to a saved version. Throws InputError, and changes nothing, if the weights
   // in `folder` do not have this digest.
   void restore(const Path& folder, int64_t version, const std::string& digest);

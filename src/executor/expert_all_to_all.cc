@@ -8,9 +8,9 @@ namespace {
 // What one rank sends to one expert.
 struct Load {
   int32_t rows = 0;
-  bool in_group = false;  // the sender is learning from a group, and these are its next rows
-  bool closes_group = false;
-  int32_t group = 0;
+  bool in_pack = false;  // the sender is learning from a pack, and these are its next rows
+  bool closes_pack = false;
+  int32_t pack = 0;
 };
 
 }  // namespace
@@ -32,7 +32,7 @@ class ExpertAllToAll::Exchange {
         ZD_CHECK(segment.runs.size() <= 1);
         const RowRun run = segment.runs.empty() ? RowRun() : segment.runs.front();
         loads.push_back({static_cast<int32_t>(segment.rows.size()), !segment.runs.empty(),
-                         run.closes_group, run.group});
+                         run.closes_pack, run.pack});
       }
       outgoing.push_back(encode(loads));
       sent_.push_back({sorted[experts.begin].rows.begin, sorted[experts.end - 1].rows.end});
@@ -56,9 +56,9 @@ class ExpertAllToAll::Exchange {
                       {std::ssize(arrival_row_), std::ssize(arrival_row_)}};
       for (int64_t peer = 0; peer < team.size(); ++peer) {
         const Load load = loads[peer][e];
-        if (load.in_group) {
+        if (load.in_pack) {
           segment.runs.push_back(
-              {Range{0, load.rows}.shifted(segment.rows.size()), load.closes_group, load.group});
+              {Range{0, load.rows}.shifted(segment.rows.size()), load.closes_pack, load.pack});
         }
         for (int32_t i = 0; i < load.rows; ++i) {
           working_row_[next[peer]] = static_cast<int32_t>(segment.rows.end++);

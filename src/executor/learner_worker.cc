@@ -54,9 +54,9 @@ rpc::Done LearnerWorker::handle(const rpc::SyncReference& /*message*/) {
   return {};
 }
 
-// Among ranks a micro-batch is one group, whose partial gradient travels as a whole.
+// Among ranks a micro-batch is one pack, whose partial gradient travels as a whole.
 WorkLimits LearnerWorker::own_limits(WorkLimits limits) const {
-  if (!context_.alone()) limits.merged_groups = 1;
+  if (!context_.alone()) limits.merged_packs = 1;
   return limits;
 }
 
@@ -74,7 +74,7 @@ std::vector<MicroBatchPlan> LearnerWorker::own_share(std::span<const MicroBatchP
       ++round;
     }
     MicroBatchPlan plan = all[std::min<int64_t>(context_.rank(), round - 1)];
-    if (context_.rank() >= round) plan.groups.clear();
+    if (context_.rank() >= round) plan.packs.clear();
     if (learner_experts_) {
       const int64_t chunks = std::ssize(MicroBatch(groups, plan, limits).chunks);
       plan.least_chunks = learner_experts_->ranks().all_reduce_max(chunks);
@@ -118,7 +118,7 @@ rpc::Learn::Reply LearnerWorker::handle(const rpc::Learn& message) {
   const auto loss = make_loss(context_.options, spec, message.batch);
   if (!std::exchange(gradients_clear_, false)) gradients_->clear();
   StageWeights weights(context_, weight_transport_, nullptr);
-  const auto share = own_share(plan_update(groups, *loss, spec, limits), groups, limits);
+  const auto share = own_share(plan_update(groups, *loss, spec, limits, context_.options.pack_tokens.value_or(1)), groups, limits);
   return {weights.snapshot().version,
           forward_backward(runtime(weights, limits, context_.stop_flag()), *loss, groups, share,
                            *gradients_)};
@@ -153,7 +153,8 @@ TensorIndex LearnerWorker::handle(const rpc::WriteMoments& message) {
 }
 
 rpc::Done LearnerWorker::handle(const rpc::ReadMoments& message) {
-  read_optimizer_files(context_.device(), message.folder, saved_state());
+  read_optimizer_files(context_.device(), message.folder,
+                       message.with_reference ? saved_state() : optimizer_.value().state());
   if (reference_) reference_->refresh();
   return {};
 }

@@ -82,6 +82,7 @@ struct WriteMoments {
 struct ReadMoments {
   using Reply = Done;
   std::string folder;
+  bool with_reference = true;  // if it is one that moves
 };
 
 // --- About the weights ---

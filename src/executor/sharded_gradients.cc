@@ -28,13 +28,13 @@ ShardedGradients::ShardedGradients(const WorkerContext& context, TensorTransport
       transport_(transport) {}
 
 void ShardedGradients::accumulate(std::span<const GradientTerm> terms) {
-  // If no other rank works on an expert, and this call has all of each group's rows for it, the
-  // groups are already here in their order.
+  // If no other rank works on an expert, and this call has all of each pack's rows for it, the
+  // packs are already here in their order.
   const bool only_team = layout_.learner_parallel() == learners_.size();
   const auto is_whole = [&](const GradientTerm& term) {
     return only_team && parameters_[term.weight].expert >= 0 &&
            std::ranges::all_of(term.runs, [&](const RowRun& run) {
-             return run.closes_group && !partials_.contains({run.group, term.weight});
+             return run.closes_pack && !partials_.contains({run.pack, term.weight});
            });
   };
   std::vector<GradientTerm> whole;
@@ -47,19 +47,19 @@ void ShardedGradients::accumulate(std::span<const GradientTerm> terms) {
     }
     const Parameter& parameter = parameters_[term.weight];
     for (const RowRun& run : term.runs) {
-      const std::pair key(run.group, term.weight);
+      const std::pair key(run.pack, term.weight);
       if (run.rows.empty() && !partials_.contains(key)) continue;
       Partial& partial = partials_[key];
       WeightGradient sum{.dy = term.dy, .x = term.x};
       cut_chains(run, partial.rows, sum.chains);
-      // The group's partial stays where it is, instead of joining a total.
-      for (Chain& chain : sum.chains) chain.closes_group = false;
+      // The pack's partial stays where it is, instead of joining a total.
+      for (Chain& chain : sum.chains) chain.closes_pack = false;
       if (!partial.partial) partial.partial = device().empty(parameter.rows, parameter.cols);
       if (partial.rows % kChainLength != 0 && !partial.chain) {
         partial.chain = device().empty_like(partial.partial);
       }
       sum.total = sum.partial = partial.partial;
-      sum.chain = run.closes_group ? std::exchange(partial.chain, Tensor()) : partial.chain;
+      sum.chain = run.closes_pack ? std::exchange(partial.chain, Tensor()) : partial.chain;
       if (!sum.chains.empty()) sums.push_back(std::move(sum));
     }
   }
@@ -67,10 +67,10 @@ void ShardedGradients::accumulate(std::span<const GradientTerm> terms) {
   Gradients::accumulate(whole);
 }
 
-void ShardedGradients::accumulate_rows(ParameterId table, int32_t group, const Tensor& dy,
+void ShardedGradients::accumulate_rows(ParameterId table, int32_t pack, const Tensor& dy,
                                        const RowLists& lists) {
   if (!trains(table) || lists.targets.empty()) return;
-  Partial& partial = partials_[{group, table}];
+  Partial& partial = partials_[{pack, table}];
   partial.table_rows = lists.targets;
   partial.partial = device().zeros(std::ssize(lists.targets), dy.cols());
   RowLists compact = lists;
@@ -93,7 +93,7 @@ void ShardedGradients::end_stage() {
     for (Label& label : decode<std::vector<Label>>(bytes)) all.push_back(std::move(label));
   }
   std::sort(all.begin(), all.end(), [](const Label& a, const Label& b) {
-    return std::tie(a.group, a.id) < std::tie(b.group, b.id);
+    return std::tie(a.pack, a.id) < std::tie(b.pack, b.id);
   });
 
   // Each owner takes its partials in that order, a bounded batch in each round.
@@ -123,7 +123,7 @@ void ShardedGradients::fold(std::span<const Label> batch) {
     const int owner = layout_.owner(label.id);
     Tensor tensor;
     if (label.holder == rank_) {
-      tensor = partials_.extract({label.group, label.id}).mapped().partial;
+      tensor = partials_.extract({label.pack, label.id}).mapped().partial;
       if (owner != rank_) sends.push_back({owner, tensor});
     } else if (owner == rank_) {
       tensor = device().empty(rows_of(label), parameters_[label.id].cols);
@@ -137,7 +137,7 @@ void ShardedGradients::fold(std::span<const Label> batch) {
       const Tensor& total = totals()[label->id];
       device().add(total, 1, tensor, total, Precision::kFloat32);
     } else {
-      Gradients::accumulate_rows(label->id, label->group, tensor, one_row_each(label->rows));
+      Gradients::accumulate_rows(label->id, label->pack, tensor, one_row_each(label->rows));
     }
   }
 }

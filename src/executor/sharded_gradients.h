@@ -9,15 +9,15 @@
 
 namespace zerodrift {
 
-// Gradients whose totals are spread over the learners. Each learner works on one group at a time.
+// Gradients whose totals are spread over the learners. Each learner works on one pack at a time.
 // At the end of a stage, the partials go to their parameters' owners, who add them in the order of
-// the groups. That makes the same left fold as in one process.
+// the packs. That makes the same left fold as in one process.
 class ShardedGradients : public Gradients {
  public:
   ShardedGradients(const WorkerContext& context, TensorTransport& transport);
 
   void accumulate(std::span<const GradientTerm> terms) override;
-  void accumulate_rows(ParameterId table, int32_t group, const Tensor& dy,
+  void accumulate_rows(ParameterId table, int32_t pack, const Tensor& dy,
                        const RowLists& lists) override;
   // Collective among the learners.
   void end_stage() override;
@@ -25,13 +25,13 @@ class ShardedGradients : public Gradients {
  private:
   // A partial as its owner is told of it.
   struct Label {
-    int32_t group = 0;
+    int32_t pack = 0;
     ParameterId id = kNoParameter;
     int32_t holder = 0;
     std::vector<int32_t> rows;  // of an embedding's lookups; empty if the partial is dense
   };
 
-  struct Partial : OpenGroup {
+  struct Partial : OpenPack {
     std::vector<int32_t> table_rows;
   };
 
@@ -43,7 +43,7 @@ class ShardedGradients : public Gradients {
   const RankLayout& layout_;
   ProcessGroup learners_;
   TensorTransport& transport_;
-  std::map<std::pair<int32_t, ParameterId>, Partial> partials_;  // by group, then parameter
+  std::map<std::pair<int32_t, ParameterId>, Partial> partials_;  // by pack, then parameter
 };
 
 }  // namespace zerodrift

@@ -6,17 +6,20 @@
 
 #include "base/progress.h"
 #include "generate/generator.h"
+#include "generate/stop_strings.h"
 
 namespace zerodrift {
 
 // How to complete a list of prompts. Completion c of prompt i has the random key
-// (batch, first_prompt + i * stride, c).
+// (batch, p, c), where p is first_prompt + i * stride, or else the entry of `places` there.
 struct GroupSampling {
   SamplingOptions options;  // without a key
   int64_t generations = 1;
   int64_t batch = 0;
   int64_t first_prompt = 0;
   int64_t stride = 1;
+  std::vector<int64_t> places;
+  StopStrings stop_strings;
 };
 
 // Throws InputError if the options cannot be sampled with.
@@ -39,6 +42,8 @@ class GroupSampler {
  private:
   Generator& generator_;
   int64_t generations_;
+  StopStrings stop_strings_;
+  std::vector<std::string> tails_;  // by request, for the stop strings
   SampledGroups sampled_;
   RequestId first_id_ = 0;  // the requests' ids are consecutive
   Activity activity_;

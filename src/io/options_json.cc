@@ -1,10 +1,13 @@
 #include "io/options_json.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cctype>
 #include <cmath>
 #include <limits>
 #include <map>
+#include <span>
 #include <sstream>
 
 #include "base/check.h"
@@ -45,7 +48,8 @@ Rule one_of(Names... names) {
   return {.choices = {names...}};
 }
 
-enum OptionRole : uint8_t { kResult, kLayout };
+// The last two are the first two, for options that supervised training does not have.
+enum OptionRole : uint8_t { kResult, kLayout, kGrpoResult, kGrpoLayout };
 
 struct Declaration {
   std::string name;
@@ -56,6 +60,7 @@ struct Declaration {
   Json (*get)(const Options&);
   void (*set)(Options&, const Json&);
 
+  bool defines_result() const { return role == kResult || role == kGrpoResult; }
   bool is(const char* word) const { return type.find(word) != std::string::npos; }
 };
 
@@ -150,6 +155,17 @@ Json checked(const Declaration& option, const Json& value) {
   return items;
 }
 
+std::map<int32_t, std::string> token_texts_from_json(const Json& values) {
+  std::map<int32_t, std::string> texts;
+  for (const auto& [token, digits] : values.get<std::map<std::string, std::string>>()) {
+    std::string& text = texts[std::stoi(token)];
+    for (size_t i = 0; i < digits.size(); i += 2) {
+      text += static_cast<char>(std::stoi(digits.substr(i, 2), nullptr, 16));
+    }
+  }
+  return texts;
+}
+
 const char* python_type(const Declaration& option) {
   if (option.is("bool")) return "bool";
   if (option.is("Text")) return "str";
@@ -159,10 +175,23 @@ const char* python_type(const Declaration& option) {
 
 }  // namespace
 
+// A token's bytes need not be UTF-8, so they are written in hexadecimal.
+Json token_texts_to_json(const Options& options) {
+  Json texts;
+  for (const auto& [token, text] : options.token_texts) {
+    texts[std::to_string(token)] = fmt::format("{:02x}", fmt::join(std::as_bytes(std::span(text)), ""));
+  }
+  return texts;
+}
+
 Options options_from_json(const Json& values) {
   const std::vector<Declaration>& all = declarations();
   Options options;
   for (const auto& item : values.items()) {
+    if (item.key() == kTokenTexts) {
+      options.token_texts = token_texts_from_json(item.value());
+      continue;
+    }
     const auto option = std::find_if(all.begin(), all.end(),
                                      [&](const Declaration& d) { return d.name == item.key(); });
     if (option == all.end()) {
@@ -185,7 +214,7 @@ Json options_to_json(const Options& options) {
 Json result_options(const Options& options) {
   Json values;
   for (const Declaration& option : declarations()) {
-    if (option.role == kResult) values[option.name] = option.get(options);
+    if (option.defines_result()) values[option.name] = option.get(options);
   }
   return values;
 }
@@ -203,7 +232,8 @@ Json option_schema() {
                       {"list", option.is("List")},
                       {"default", option.get(Options())},
                       {"choices", option.rule.choices},
-                      {"defines_result", option.role == kResult},
+                      {"defines_result", option.defines_result()},
+                      {"grpo_only", option.role >= kGrpoResult},
                       {"help", option.help}});
   }
   return schema;

@@ -6,6 +6,10 @@
 
 namespace zerodrift {
 
+// The key under which options_from_json() takes Options::token_texts, and its value.
+inline constexpr const char* kTokenTexts = "token_texts";
+Json token_texts_to_json(const Options& options);
+
 // Keys that are left out take their defaults. The result is valid.
 Options options_from_json(const Json& values);
 

@@ -29,20 +29,20 @@ struct Product {
 };
 
 // One chain of a weight gradient: c = sum over `rows`, last row first, of dy[row]^T x[row].
-// A prompt group's chains add up to its partial, which is then added to the total.
+// A pack's chains add up to its partial, which is then added to the total.
 struct Chain {
   Range rows;
   bool resumes = false;       // c starts from `chain` instead of +0
   bool suspends = false;      // the rest of its rows come later: chain = c, and that is all
   bool follows = false;       // an earlier chain began the partial: p = partial + c, else p = c
-  bool closes_group = false;  // total += p, else partial = p
+  bool closes_pack = false;  // total += p, else partial = p
 };
 
 struct WeightGradient {
   Tensor dy;  // [rows, outputs], or absent for a column of ones: the column sums of x
   Tensor x;   // [rows, inputs]
   std::vector<Chain> chains;
-  // All [outputs, inputs]. The last two carry a group from call to call, and are absent if no
+  // All [outputs, inputs]. The last two carry a pack from call to call, and are absent if no
   // chain needs that.
   Tensor total;
   Tensor partial;

@@ -189,9 +189,9 @@ std::vector<TokenScore> ForwardBackward::backward(const Filter& filter,
     if (layer == model_.lowest_trained_layer()) return scores;
   }
   dh = backward_stage(kEntry, {.input = embedded()}, std::move(dh));
-  for (const RowRun& group : batch_.group_rows) {
-    embed_backward(*gradients_, model_.embedding(), group.group,
-                   part<const int32_t>(batch_.tokens, group.rows), dh.slice(group.rows),
+  for (const RowRun& run : batch_.pack_rows) {
+    embed_backward(*gradients_, model_.embedding(), run.pack,
+                   part<const int32_t>(batch_.tokens, run.rows), dh.slice(run.rows),
                    model_.spec().padding_token);
   }
   gradients_->end_stage();

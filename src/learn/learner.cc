@@ -11,40 +11,65 @@
 namespace zerodrift {
 namespace {
 
-// Appends plans like `kind` for the groups that `chosen` picks, merging neighbours that fit.
-void pack_groups(std::span<const TrajectoryGroup> groups,
-                 const std::function<bool(int32_t)>& chosen, const MicroBatchPlan& kind,
-                 const WorkLimits& limits, std::vector<MicroBatchPlan>& plans) {
-  const size_t first = plans.size();
-  int64_t rows = 0;
+// Neighbours among the groups that `chosen` picks share a pack until it has `least_rows`. The cut
+// decides the order of the gradient's sums, so it must not depend on any limit.
+std::vector<Pack> cut_packs(std::span<const TrajectoryGroup> groups,
+                            const std::function<bool(int32_t)>& chosen, bool runs_last_token,
+                            int64_t least_rows) {
+  std::vector<Pack> packs;
+  int64_t rows = least_rows;
   for (int32_t g = 0; g < std::ssize(groups); ++g) {
     if (!chosen(g)) continue;
-    const int64_t own = MicroBatch::rows_of(groups[g], kind.runs_last_token);
+    if (rows >= least_rows) {
+      packs.emplace_back();
+      rows = 0;
+    }
+    packs.back().push_back(g);
+    rows += MicroBatch::rows_of(groups[g], runs_last_token);
+  }
+  return packs;
+}
+
+// Appends plans like `kind` for the packs, merging neighbours that fit.
+void merge_packs(std::span<const TrajectoryGroup> groups, std::span<const Pack> packs,
+                 const MicroBatchPlan& kind, const WorkLimits& limits,
+                 std::vector<MicroBatchPlan>& plans) {
+  const size_t first = plans.size();
+  int64_t rows = 0;
+  for (const Pack& pack : packs) {
+    int64_t own = 0;
+    for (const int32_t g : pack) own += MicroBatch::rows_of(groups[g], kind.runs_last_token);
     rows += own;
     if (plans.size() == first || rows > limits.chunk_rows ||
-        std::ssize(plans.back().groups) == limits.merged_groups) {
+        std::ssize(plans.back().packs) == limits.merged_packs) {
       plans.push_back(kind);
       rows = own;
     }
-    plans.back().groups.push_back(g);
+    plans.back().packs.push_back(pack);
   }
 }
 
 int64_t count_groups(std::span<const MicroBatchPlan> plans) {
   int64_t count = 0;
-  for (const MicroBatchPlan& plan : plans) count += std::ssize(plan.groups);
+  for (const MicroBatchPlan& plan : plans) {
+    for (const Pack& pack : plan.packs) count += std::ssize(pack);
+  }
   return count;
 }
 
-// Files the scores of a micro-batch's targets under their groups.
-void scatter(std::span<const TokenScore> scores, const MicroBatch& batch,
-             std::span<const TrajectoryGroup> groups, std::vector<GroupScores>& into) {
-  for (const RowRun& run : batch.group_rows) {
-    into[run.group].clear();
-    for (const Trajectory& one : groups[run.group].trajectories) {
-      into[run.group].emplace_back(one.tokens.size());
+// Makes a place for the score of each token of the plan's groups.
+void reserve_scores(const MicroBatchPlan& plan, std::span<const TrajectoryGroup> groups,
+                    std::vector<GroupScores>& into) {
+  for (const Pack& pack : plan.packs) {
+    for (const int32_t g : pack) {
+      for (const Trajectory& one : groups[g].trajectories) into[g].emplace_back(one.tokens.size());
     }
   }
+}
+
+// Files the scores of a micro-batch's targets in those places.
+void scatter(std::span<const TokenScore> scores, const MicroBatch& batch,
+             std::vector<GroupScores>& into) {
   for (size_t i = 0; i < scores.size(); ++i) {
     const auto [group, trajectory, token] = batch.places[i];
     into[group][trajectory][token] = scores[i];
@@ -60,7 +85,7 @@ ForwardBackward::TargetGradient target_gradient(const Loss& loss, const MicroBat
     if (gradient) continue;
     gradient = loss.gradient(
         group, trajectory,
-        known[group].empty() ? std::span<const TokenScore>() : known[group][trajectory]);
+        loss.needs_whole_trajectories() ? known[group][trajectory] : std::span<const TokenScore>());
   }
   return [&batch, all = std::move(by_trajectory)](int64_t target, const TokenScore& score) {
     const auto [group, trajectory, token] = batch.places[target];
@@ -105,18 +130,22 @@ void LearnerOutput::merge(LearnerOutput other) {
 std::vector<MicroBatchPlan> plan_scoring(std::span<const TrajectoryGroup> groups,
                                          const WorkLimits& limits) {
   std::vector<MicroBatchPlan> plans;
-  pack_groups(groups, [](int32_t) { return true; }, {}, limits, plans);
+  merge_packs(groups, cut_packs(groups, [](int32_t) { return true; }, false, 1), {}, limits, plans);
   return plans;
 }
 
 std::vector<MicroBatchPlan> plan_update(std::span<const TrajectoryGroup> groups, const Loss& loss,
-                                        const ModelSpec& spec, const WorkLimits& limits) {
+                                        const ModelSpec& spec, const WorkLimits& limits, int64_t pack_tokens) {
   // The balance loss counts every token of a sequence, the last one too.
   const bool balanced = loss.balance_coefficient() != 0 && spec.experts() > 0;
   std::vector<MicroBatchPlan> plans;
   for (const bool backward : {true, false}) {
     const auto chosen = [&](int32_t group) { return loss.has_gradient(group) == backward; };
-    pack_groups(groups, chosen, {.backward = backward, .runs_last_token = balanced}, limits, plans);
+    const std::vector<Pack> packs = cut_packs(groups, chosen, balanced, pack_tokens);
+    if (packs.empty()) continue;
+    // With a balance loss every group has a gradient, so these packs are all the update's.
+    const double weight = loss.balance_coefficient() / static_cast<double>(packs.size());
+    merge_packs(groups, packs, {{}, backward, balanced, weight}, limits, plans);
   }
   return plans;
 }
@@ -128,9 +157,9 @@ LearnerOutput score(const Runtime& runtime, const Filter& filter,
   Activity activity("scoring", count_groups(plans), "groups");
   for (const MicroBatchPlan& plan : plans) {
     const MicroBatch batch(groups, plan, runtime.limits);
-    scatter(ForwardBackward(runtime, batch, nullptr, nullptr).score(filter), batch, groups,
-            output.scores);
-    activity.advance(std::ssize(plan.groups));
+    reserve_scores(plan, groups, output.scores);
+    scatter(ForwardBackward(runtime, batch, nullptr, nullptr).score(filter), batch, output.scores);
+    activity.advance(count_groups({&plan, 1}));
   }
   return output;
 }
@@ -139,24 +168,23 @@ LearnerOutput forward_backward(const Runtime& runtime, const Loss& loss,
                                std::span<const TrajectoryGroup> groups,
                                std::span<const MicroBatchPlan> plans, Gradients& gradients) {
   LearnerOutput output{std::vector<GroupScores>(groups.size())};
-  const double balance_weight = loss.balance_coefficient() / static_cast<double>(groups.size());
   Activity activity("learning", count_groups(plans), "groups");
   for (const MicroBatchPlan& plan : plans) {
     const MicroBatch batch(groups, plan, runtime.limits);
-    RouterLog routers(runtime.model.spec(), batch, balance_weight);
+    RouterLog routers(runtime.model.spec(), batch, plan.balance_weight);
+    reserve_scores(plan, groups, output.scores);
     ForwardBackward run(runtime, batch, plan.backward ? &gradients : nullptr, &routers);
     if (!plan.backward || loss.needs_whole_trajectories()) {
-      scatter(run.score(loss.filter()), batch, groups, output.scores);
+      scatter(run.score(loss.filter()), batch, output.scores);
     }
     if (plan.backward) {
-      scatter(run.backward(loss.filter(), target_gradient(loss, batch, output.scores)), batch,
-              groups, output.scores);
+      scatter(run.backward(loss.filter(), target_gradient(loss, batch, output.scores)), batch, output.scores);
     }
     output.routers.merge(routers.totals());
     output.work.add({1, std::ssize(batch.chunks), std::ssize(batch.head_chunks),
                      batch.splits_in_prompts, batch.splits_in_completions,
                      run.recomputed_layers()});
-    activity.advance(std::ssize(plan.groups));
+    activity.advance(count_groups({&plan, 1}));
   }
   gradients.finish();
   return output;
@@ -169,7 +197,7 @@ BackwardResult measure_update(const Loss& loss, int64_t version, LearnerOutput o
   measure_routers(result.routers, result.metrics);
   if (loss.balance_coefficient() == 0) return result;
   const double balance = static_cast<double>(result.routers.balance_loss) /
-                         RouterTotals::kFineUnit / static_cast<double>(result.scores.size());
+                         RouterTotals::kFineUnit / static_cast<double>(result.routers.packs);
   result.metrics.set("aux_loss", balance);
   result.metrics.declare("loss", Fold::kSum).add(loss.balance_coefficient() * balance);
   return result;

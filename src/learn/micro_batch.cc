@@ -24,8 +24,14 @@ int64_t MicroBatch::rows_of(const TrajectoryGroup& group, bool runs_last_token) 
 
 MicroBatch::MicroBatch(std::span<const TrajectoryGroup> all, const MicroBatchPlan& plan,
                        const WorkLimits& limits) {
-  for (const int32_t index : plan.groups) add_group(all[index], index, plan.runs_last_token);
-  ZD_CHECK(plan.groups.size() <= 1 || size() <= limits.chunk_rows);
+  for (const Pack& pack : plan.packs) {
+    const int64_t first_row = size();
+    const int64_t first_target = std::ssize(targets);
+    for (const int32_t index : pack) add_group(all[index], index, plan.runs_last_token);
+    pack_rows.push_back({.rows = {first_row, size()}, .pack = pack.front()});
+    pack_targets.push_back({.rows = {first_target, std::ssize(targets)}, .pack = pack.front()});
+  }
+  ZD_CHECK(plan.packs.size() <= 1 || size() <= limits.chunk_rows);
   cut_chunks(limits.chunk_rows);
   chunks.resize(std::max(std::ssize(chunks), plan.least_chunks), {.range = {size(), size()}});
   cut_head_chunks(limits.head_rows);
@@ -39,8 +45,6 @@ void MicroBatch::add_sequence(Indices more, int32_t parent, int64_t copy_count) 
 }
 
 void MicroBatch::add_group(const TrajectoryGroup& group, int32_t index, bool runs_last_token) {
-  const int64_t first_row = size();
-  const int64_t first_target = std::ssize(targets);
   const int32_t prompt = as_index(std::ssize(sequences));
   add_sequence(group.prompt, -1, std::ssize(group.trajectories));
   const int64_t prompt_end = size();
@@ -58,17 +62,15 @@ void MicroBatch::add_group(const TrajectoryGroup& group, int32_t index, bool run
     add_sequence(run, prompt, 1);
     positions = std::max(positions, std::ssize(group.prompt) + std::ssize(run));
   }
-  group_rows.push_back({.rows = {first_row, size()}, .group = index});
-  group_targets.push_back({.rows = {first_target, std::ssize(targets)}, .group = index});
 }
 
 // Chunks end between tiles, and tiles are counted from the start of a prompt or trajectory.
 void MicroBatch::cut_chunks(int64_t limit) {
-  auto group = group_rows.begin();
+  auto pack = pack_rows.begin();
   for (int32_t index = 0; index < std::ssize(sequences); ++index) {
     const auto [rows, parent] = sequences[index];
     const int64_t first_position = parent < 0 ? 0 : sequences[parent].rows.size();
-    if (rows.begin == group->rows.end) ++group;
+    if (rows.begin == pack->rows.end) ++pack;
     for (int64_t i = 0; i * kQueryTile < rows.size(); ++i) {
       const Range part = piece(i, kQueryTile, rows.size());
       const Range tile = part.shifted(rows.begin);
@@ -80,33 +82,33 @@ void MicroBatch::cut_chunks(int64_t limit) {
       chunk.range.end = tile.end;
       chunk.rows.append(index, first_position + part.begin,
                         Indices(tokens).subspan(tile.begin, tile.size()));
-      if (chunk.runs.empty() || chunk.runs.back().group != group->group) {
+      if (chunk.runs.empty() || chunk.runs.back().pack != pack->pack) {
         chunk.runs.push_back(
-            {tile.shifted(-chunk.range.begin), tile.begin == group->rows.begin, group->group});
+            {tile.shifted(-chunk.range.begin), tile.begin == pack->rows.begin, pack->pack});
       }
       chunk.runs.back().rows.end = chunk.range.size();
     }
   }
 }
 
-// Groups go in order, and a group that does not fit goes last rows first. Cutting it at whole
+// Packs go in order, and a pack that does not fit goes last rows first. Cutting it at whole
 // chains spares a carried buffer of the head's size.
 void MicroBatch::cut_head_chunks(int64_t limit) {
   const int64_t step = limit >= kChainLength ? limit / kChainLength * kChainLength : limit;
   bool can_merge = false;
-  for (const RowRun& run : group_targets) {
-    const Range group = run.rows;
-    if (group.empty()) continue;
-    if (can_merge && group.end - head_chunks.back().range.begin <= limit) {
+  for (const RowRun& run : pack_targets) {
+    const Range pack = run.rows;
+    if (pack.empty()) continue;
+    if (can_merge && pack.end - head_chunks.back().range.begin <= limit) {
       HeadChunk& chunk = head_chunks.back();
-      chunk.runs.push_back({group.shifted(-chunk.range.begin), true, run.group});
-      chunk.range.end = group.end;
+      chunk.runs.push_back({pack.shifted(-chunk.range.begin), true, run.pack});
+      chunk.range.end = pack.end;
       continue;
     }
-    can_merge = group.size() <= limit;
-    for (int64_t end = group.end; end > group.begin;) {
-      const int64_t begin = can_merge ? group.begin : std::max(group.begin, end - step);
-      head_chunks.push_back({{begin, end}, {{{0, end - begin}, begin == group.begin, run.group}}});
+    can_merge = pack.size() <= limit;
+    for (int64_t end = pack.end; end > pack.begin;) {
+      const int64_t begin = can_merge ? pack.begin : std::max(pack.begin, end - step);
+      head_chunks.push_back({{begin, end}, {{{0, end - begin}, begin == pack.begin, run.pack}}});
       end = begin;
     }
   }

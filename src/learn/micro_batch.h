@@ -8,12 +8,16 @@
 
 namespace zerodrift {
 
-// Which groups of an update go through the model together, and how.
+// The indices in the update of groups whose gradients are summed as one partial.
+using Pack = std::vector<int32_t>;
+
+// Which packs of an update go through the model together, and how.
 struct MicroBatchPlan {
-  std::vector<int32_t> groups;  // indices in the update; there may be none
+  std::vector<Pack> packs;  // there may be none
   bool backward = false;
   // A trajectory's last token predicts nothing, and gets a row only with this.
   bool runs_last_token = false;
+  double balance_weight = 0;  // of each pack's balance loss
   int64_t least_chunks = 1;  // chunks of no rows make up the number
 };
 
@@ -37,8 +41,8 @@ struct TargetPlace {
   int32_t token = 0;
 };
 
-// Whole groups packed into rows with no padding: for each, the prompt once and then every
-// trajectory. Either all are in one chunk, or there is one group in several.
+// Whole packs laid out in rows with no padding: for each of their groups, the prompt once and then
+// every trajectory. Either all are in one chunk, or there is one pack in several.
 class MicroBatch {
  public:
   // `all` are the update's groups.
@@ -58,9 +62,9 @@ class MicroBatch {
   std::vector<int32_t> predictors;  // the row that predicts it
   std::vector<TargetPlace> places;
 
-  // A run for each group.
-  std::vector<RowRun> group_rows;
-  std::vector<RowRun> group_targets;
+  // A run for each pack.
+  std::vector<RowRun> pack_rows;
+  std::vector<RowRun> pack_targets;
 
   std::vector<BatchSequence> sequences;
   std::vector<Chunk> chunks;

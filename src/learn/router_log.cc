@@ -23,11 +23,13 @@ void RouterTotals::merge(const RouterTotals& other) {
   decisions += other.decisions;
   entropy += other.entropy;
   balance_loss += other.balance_loss;
+  packs += other.packs;
 }
 
 RouterLog::RouterLog(const ModelSpec& spec, const MicroBatch& batch, double balance_weight)
     : batch_(batch), balance_weight_(balance_weight) {
-  for (const RowRun& run : batch.group_rows) choices_[run.group].resize(spec.experts());
+  for (const RowRun& run : batch.pack_rows) choices_[run.pack].resize(spec.experts());
+  totals_.packs = std::ssize(batch.pack_rows);
   for (const LayerSpec& layer : spec.layers) {
     totals_.load.emplace_back(layer.moe() != nullptr ? layer.moe()->router.experts : 0);
   }
@@ -52,7 +54,7 @@ void RouterLog::count(const Pass& pass, const Tensor& logits, const Assignment& 
   const int64_t active = assignment.active;
   for (const RowRun& run : chunk_->runs) {
     const Range rows = run.rows;
-    std::vector<int64_t>& choices = choices_[run.group];
+    std::vector<int64_t>& choices = choices_[run.pack];
     for (int64_t slot = rows.begin * active; slot < rows.end * active; ++slot) {
       const int32_t expert = assignment.experts[slot];
       ++totals_.load[layer_][expert];
@@ -73,7 +75,7 @@ Tensor RouterLog::balance_gradient(const Pass& pass, const Tensor& logits, int64
   // A row's part of the loss is the mean of these under its router's softmax.
   std::vector<float> parts(logits.size());
   for (const RowRun& run : chunk.runs) {
-    const std::vector<int64_t>& choices = choices_[run.group];
+    const std::vector<int64_t>& choices = choices_[run.pack];
     const int64_t rows = std::reduce(choices.begin(), choices.end()) / active;
     const auto decisions = static_cast<double>(rows);
     const double scale = static_cast<double>(experts) / (decisions * decisions);

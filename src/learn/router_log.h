@@ -16,17 +16,18 @@ struct RouterTotals {
   std::vector<std::vector<int64_t>> load;  // tokens by layer, then expert; empty for a dense layer
   int64_t decisions = 0;                   // tokens times sparse layers
   int64_t entropy = 0;                     // times kUnit
-  int64_t balance_loss = 0;                // summed over groups, times kFineUnit
+  int64_t balance_loss = 0;                // summed over packs, times kFineUnit
+  int64_t packs = 0;
 
   void merge(const RouterTotals& other);
 };
 
 // Watches the routers of one micro-batch, and adds the balance loss's gradient. That loss is
 // E * sum over e of (share of choices that went to e) * (mean probability of e), pooled over a
-// group's sequences and the sparse layers.
+// pack's sequences and the sparse layers.
 class RouterLog : public RouterObserver {
  public:
-  // `balance_weight` multiplies each group's balance loss.
+  // `balance_weight` multiplies each pack's balance loss.
   RouterLog(const ModelSpec& spec, const MicroBatch& batch, double balance_weight);
 
   // Says where the next observation is made. Recomputed layers are not counted again.
@@ -42,7 +43,7 @@ class RouterLog : public RouterObserver {
 
   const MicroBatch& batch_;
   double balance_weight_;
-  // By group, then expert. A prompt counts once for each of its sequences.
+  // By pack, then expert. A prompt counts once for each of its sequences.
   std::map<int32_t, std::vector<int64_t>> choices_;
   RouterTotals totals_;
   int64_t layer_ = 0;

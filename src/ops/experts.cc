@@ -4,7 +4,7 @@ namespace zerodrift {
 namespace {
 
 // A counting sort. Each run of the tokens becomes a run of every expert, even an empty one, since
-// it may close a group that the expert has met before.
+// it may close a pack that the expert has met before.
 void sort_slots(const std::vector<RowRun>& runs, int64_t experts, Assignment& assignment) {
   std::vector<Segment> segments(experts);
   for (const int32_t expert : assignment.experts) ++segments[expert].rows.end;
@@ -30,7 +30,7 @@ void sort_slots(const std::vector<RowRun>& runs, int64_t experts, Assignment& as
     place_until(run.rows.end);
     for (Segment& segment : segments) {
       const int64_t begin = segment.runs.empty() ? 0 : segment.runs.back().rows.end;
-      segment.runs.push_back({{begin, segment.rows.size()}, run.closes_group, run.group});
+      segment.runs.push_back({{begin, segment.rows.size()}, run.closes_pack, run.pack});
     }
   }
   place_until(slots / assignment.active);

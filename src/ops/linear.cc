@@ -77,7 +77,7 @@ Tensor embed(const Pass& pass, ParameterId table, Indices tokens) {
   return rows;
 }
 
-void embed_backward(Gradients& gradients, ParameterId table, int32_t group, Indices tokens,
+void embed_backward(Gradients& gradients, ParameterId table, int32_t pack, Indices tokens,
                     const Tensor& dy, int32_t skipped) {
   std::vector<int32_t> rows(tokens.size());
   std::iota(rows.rbegin(), rows.rend(), 0);
@@ -93,7 +93,7 @@ void embed_backward(Gradients& gradients, ParameterId table, int32_t group, Indi
     lists.sources.push_back(row);
   }
   lists.offsets.push_back(static_cast<int32_t>(lists.sources.size()));
-  gradients.accumulate_rows(table, group, dy, lists);
+  gradients.accumulate_rows(table, pack, dy, lists);
 }
 
 }  // namespace zerodrift

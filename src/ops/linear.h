@@ -22,12 +22,12 @@ inline Var linear(const Pass& pass, const Var& x, const Linear& one, Precision p
   return linear(pass, x, std::span(&one, 1), precision).front();
 }
 
-// Rows of an embedding. It records nothing: its gradient is taken once a whole group's rows have
+// Rows of an embedding. It records nothing: its gradient is taken once a whole pack's rows have
 // theirs, by embed_backward.
 Tensor embed(const Pass& pass, ParameterId table, Indices tokens);
 
-// Adds one group's rows of dy to the rows of their tokens. `skipped` gets no gradient.
-void embed_backward(Gradients& gradients, ParameterId table, int32_t group, Indices tokens,
+// Adds one pack's rows of dy to the rows of their tokens. `skipped` gets no gradient.
+void embed_backward(Gradients& gradients, ParameterId table, int32_t pack, Indices tokens,
                     const Tensor& dy, int32_t skipped);
 
 }  // namespace zerodrift

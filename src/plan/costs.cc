@@ -40,11 +40,14 @@ struct Costs::Sizes {
 };
 
 Costs::Sizes Costs::sizes(const Workload& work, const WorkLimits& limits) const {
-  const int64_t groups = std::min(limits.merged_groups, work.groups);
+  const int64_t packs = std::min(limits.merged_packs, work.packs());
+  const int64_t groups = std::min(packs * work.pack_groups(), work.groups);
   const bool runs_last_token = work.balanced && model_.spec().experts() > 0;
   const int64_t completion_rows = work.completion_length - (runs_last_token ? 0 : 1);
   const int64_t group_rows = work.prompt_length + work.generations * completion_rows;
-  const int64_t rows = std::max(group_rows, std::min(groups * group_rows, limits.chunk_rows));
+  const int64_t pack_rows = std::min(groups * group_rows, work.pack_tokens - 1 + group_rows);
+  const int64_t rows =
+      std::max(pack_rows, std::min({groups * group_rows, packs * pack_rows, limits.chunk_rows}));
   const int64_t tokens = std::min(rows + groups * work.generations, groups * work.group_tokens());
   return {.shape = {groups, work.prompt_length, work.generations, completion_rows, rows},
           .chunk_rows = std::min(rows, limits.chunk_rows),
@@ -72,7 +75,7 @@ StageCost Costs::layer_in_team(int64_t layer, int64_t team) const {
 // What the head's backward pass holds besides the residual stream.
 int64_t Costs::head_peak(const Workload& work, const WorkLimits& limits, const Sizes& s) const {
   int64_t carried = work.sharded ? trained_.back() : 0;
-  if (work.group_tokens() > limits.head_rows) {
+  if (work.pack_groups() * work.group_tokens() > limits.head_rows) {
     carried = trained_.back() * (limits.head_rows >= kChainLength ? 1 : 2);
   }
   return s.tokens * row_bytes_ + s.head_rows * (row_bytes_ + peak_of(stages_.head.recomputed)) +
@@ -83,7 +86,7 @@ int64_t Costs::learning(const Workload& work, const WorkLimits& limits) const {
   const Sizes s = sizes(work, limits);
   const int64_t rows = s.shape.rows;
   const bool narrow = precision_ == Precision::kBfloat16;
-  // A split group has a second stream: the output going forward, and its gradient going back. Going
+  // A split pack has a second stream: the output going forward, and its gradient going back. Going
   // back it also carries each weight's open chain, and a partial once a chain is full.
   const int64_t second_stream = s.split ? s.stream : 0;
   const int64_t carries =

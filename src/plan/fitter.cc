@@ -24,11 +24,10 @@ std::vector<int64_t> Fitter::chunk_sizes() const {
   if (overrides_.micro_batch_tokens) return {*overrides_.micro_batch_tokens};
   std::vector<int64_t> chunks;
   const int64_t useful = model_.spec().experts() > 0 ? kUsefulRows : kUsefulDenseRows;
-  for (int64_t groups = std::min(work_.groups, useful / work_.group_rows()); groups > 1;
-       groups /= 2) {
-    chunks.push_back(groups * work_.group_rows());
+  for (int64_t packs = std::min(work_.packs(), useful / work_.pack_rows()); packs > 1; packs /= 2) {
+    chunks.push_back(packs * work_.pack_rows());
   }
-  for (int64_t rows = std::min(work_.group_rows(), kLargestChunk); rows > 0; rows /= 2) {
+  for (int64_t rows = std::min(work_.pack_rows(), kLargestChunk); rows > 0; rows /= 2) {
     chunks.push_back(rows);
     if (rows <= kQueryTile) break;
   }
@@ -52,9 +51,9 @@ WorkLimits Fitter::micro_batches(int64_t room, bool learns) const {
   for (const int64_t chunk : chunk_sizes()) {
     WorkLimits limits{
         .chunk_rows = round_up(chunk, kQueryTile),
-        .merged_groups = std::max<int64_t>(1, round_up(chunk, kQueryTile) / work_.group_rows())};
-    // Merging groups is worth less than keeping tapes.
-    const bool merging = limits.merged_groups > 1 && !overrides_.micro_batch_tokens;
+        .merged_packs = std::max<int64_t>(1, round_up(chunk, kQueryTile) / work_.pack_rows())};
+    // Merging packs is worth less than keeping tapes.
+    const bool merging = limits.merged_packs > 1 && !overrides_.micro_batch_tokens;
     for (limits.taped_layers = most_taped;
          limits.taped_layers >= (merging ? most_taped : least_taped); --limits.taped_layers) {
       // Thin head chunks are slow, so they are tried only once everything is recomputed.

@@ -75,10 +75,10 @@ int64_t Planner::widest_parameter() const {
 }
 
 MemoryPlan Planner::start(const Workload& work, int64_t least_scratch) const {
-  const double tokens =
-      static_cast<double>(work.sampled_groups) * static_cast<double>(work.group_rows());
+  const int64_t groups = work.sampled_groups > 0 ? work.sampled_groups : work.groups;
+  const double tokens = static_cast<double>(groups) * static_cast<double>(work.group_rows());
   if (tokens > 0x1p31) {
-    fail("a rollout of {} groups of {} tokens passes the limit of 2^31 tokens", work.sampled_groups,
+    fail("a batch of {} groups of {} tokens passes the limit of 2^31 tokens", groups,
          work.group_rows());
   }
   if (gpu_free_) {
@@ -168,7 +168,6 @@ MemoryPlan Planner::training(const Options& options, const Workload& work, const
 
   Workload share = work;
   share.sharded = layout.size() > 1;
-  if (share.sharded) share.groups = 1;
   share.sampled_groups =
       layout.samples(rank) ? ceil_div(work.sampled_groups, layout.samplers().size()) : 0;
   share.learner_team = layout.learner_parallel();
@@ -182,8 +181,8 @@ MemoryPlan Planner::training(const Options& options, const Workload& work, const
   } else {
     plan.limits = fitter.sampler_alone();
   }
-  if (!layout.samples(rank)) {
-    plan.add_work(learning, 0, 0);
+  if (share.sampled_groups == 0) {
+    plan.add_work(learning, 0, 0, publication(layout, rank));
     return plan;
   }
   plan.limits = fitter.with_sequences(plan.limits, plan.room());

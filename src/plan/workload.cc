@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "learn/losses/supervised.h"
+
 namespace zerodrift {
 
 // A completion's last token is never run, so it takes no place.
@@ -19,13 +21,21 @@ Workload training_workload(const Options& options, int64_t prompt_length) {
   if (prompt_length < 1 || prompt_length > kLongestPrompt) {
     fail("the prompt length is {}, but must be from 1 to {}", prompt_length, kLongestPrompt);
   }
-  return {.prompt_length = prompt_length,
+  Workload work{.prompt_length = prompt_length,
           .completion_length = options.max_completion_length,
           .generations = options.num_generations,
           .groups = options.prompts_per_step,
           .sampled_groups = options.prompts_per_step * options.rollout_slices,
           .rollouts = options.rollout_ahead + 1,
-          .balanced = options.router_aux_loss_coef != 0};
+          .balanced = options.router_aux_loss_coef != 0,
+          .pack_tokens = options.pack_tokens.value_or(1)};
+  if (is_supervised(options)) {
+    // At worst, every token of an example but its first is a label.
+    work.prompt_length = work.generations = 1;
+    work.completion_length = std::max<int64_t>(1, prompt_length - 1);
+    work.sampled_groups = 0;
+  }
+  return work;
 }
 
 Workload sampling_workload(std::span<const TrajectoryGroup> prompts, int64_t generations,

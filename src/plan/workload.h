@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -15,7 +16,7 @@ struct Workload {
   int64_t completion_length = 1;
   int64_t generations = 1;
   int64_t groups = 1;          // in one update, or one call to score
-  int64_t sampled_groups = 1;  // in one rollout
+  int64_t sampled_groups = 1;  // in one rollout; 0 if nothing is sampled
   int64_t rollouts = 1;        // held at once
   bool balanced = true;        // routers may have a balance loss, which sees every last token too
   // Among ranks: whether partials wait to be sent, and how many ranks' rows may all reach one's
@@ -23,9 +24,16 @@ struct Workload {
   bool sharded = false;
   int64_t learner_team = 1;
   int64_t sampler_team = 1;
+  int64_t pack_tokens = 1;  // the rows at which a pack of groups is closed
 
   int64_t group_tokens() const { return generations * completion_length; }
   int64_t group_rows() const { return prompt_length + group_tokens(); }
+  int64_t pack_groups() const { return std::min(groups, pack_tokens); }
+  int64_t pack_rows() const { return std::min(groups * group_rows(), pack_tokens - 1 + group_rows()); }
+  // The most that one micro-batch could merge. Among ranks, each pack travels alone.
+  int64_t packs() const {
+    return sharded ? 1 : ceil_div(groups * group_rows(), std::max(group_rows(), pack_tokens));
+  }
   int64_t sampler_pages(int64_t prompts, int64_t sequences) const;
 };
 
@@ -38,7 +46,7 @@ struct LimitOverrides {
 
 LimitOverrides overrides_of(const Options& options);
 
-// The workload of a training run whose longest prompt has this length.
+// The workload of a training run whose longest prompt, or supervised example, has this length.
 Workload training_workload(const Options& options, int64_t prompt_length);
 Workload sampling_workload(std::span<const TrajectoryGroup> prompts, int64_t generations,
                            int64_t completion_length);

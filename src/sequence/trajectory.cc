@@ -34,6 +34,24 @@ void Trajectory::append_fed(std::span<const int32_t> more) {
   full_logprobs.resize(tokens.size());
 }
 
+int64_t count_tokens(std::span<const TrajectoryGroup> groups) {
+  int64_t tokens = 0;
+  for (const TrajectoryGroup& group : groups) {
+    for (const Trajectory& one : group.trajectories) {
+      tokens += std::ssize(group.prompt) + std::ssize(one.tokens);
+    }
+  }
+  return tokens;
+}
+
+int64_t count_sampled_tokens(std::span<const TrajectoryGroup> groups) {
+  int64_t tokens = 0;
+  for (const TrajectoryGroup& group : groups) {
+    for (const Trajectory& one : group.trajectories) tokens += one.target_count();
+  }
+  return tokens;
+}
+
 std::vector<TrajectoryGroup> to_trajectories(std::span<const Group> groups) {
   std::vector<TrajectoryGroup> all;
   for (const Group& group : groups) {

@@ -19,7 +19,7 @@ struct Trajectory {
   Tokens tokens;
   // The generator's, by token, and 0 for a fed one. Empty if the tokens were given, not sampled.
   std::vector<float> logprobs;
-  bool finished = false;  // it ended on a stop token, rather than at the length limit
+  bool finished = false;  // it ended on a stop token or string, rather than at the length limit
   // Like `logprobs`, but before top-k, top-p and min-p. Empty where they were not recorded.
   std::vector<float> full_logprobs;
   std::vector<Range> fed;  // in order, and apart from each other
@@ -52,6 +52,11 @@ struct SampledGroups {
 
   bool operator==(const SampledGroups&) const = default;
 };
+
+// Prompt and completion tokens, a prompt counting once per completion.
+int64_t count_tokens(std::span<const TrajectoryGroup> groups);
+// The tokens that the policy chose.
+int64_t count_sampled_tokens(std::span<const TrajectoryGroup> groups);
 
 std::vector<TrajectoryGroup> to_trajectories(std::span<const Group> groups);
 SampledGroups to_trajectories(const Rollout& rollout);

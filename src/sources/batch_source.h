@@ -30,18 +30,18 @@ class BatchSource {
   // The batch of the update that follows `step` others.
   virtual TrainingBatch next(int64_t step) = 0;
   // Throws if what the learner found must not be committed. After it, the weights may change.
-  virtual void check(const BackwardResult& result) = 0;
+  virtual void check(const BackwardResult& /*result*/) {}
   // Called while no other update can happen. Throws StaleBatch if one has made the batch unfit.
-  virtual void confirm() = 0;
+  virtual void confirm() {}
   // The update has been committed. Adds the batch's metrics to the result's.
   virtual BatchReport finish(BackwardResult& result) = 0;
   // Instead of finish(): the update was not finite, and the batch may be at fault.
-  virtual void refused() = 0;
+  virtual void refused() {}
   // Appends the source's own record of the step that has just finished, which is numbered `step`.
   virtual void write_log(const Path& run_folder, int64_t step) const = 0;
 
   // Waits for work in progress, so that a checkpoint can hold its results.
-  virtual void settle() = 0;
+  virtual void settle() {}
   // Writes what the steps after the first `steps` depend on, and adds to the counters.
   virtual void save(const Path& checkpoint, int64_t steps, Json& counters) = 0;
   virtual void load(const Path& checkpoint, const Json& counters) = 0;

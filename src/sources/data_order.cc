@@ -1,43 +1,34 @@
 #include "sources/data_order.h"
 
-#include <algorithm>
+#include <utility>
 
-#include "base/check.h"
+#include "base/integers.h"
 #include "base/random.h"
+#include "learn/losses/supervised.h"
 
 namespace zerodrift {
 
-DataOrder::DataOrder(std::span<const Tokens> prompts, const Options& options)
-    : prompts_(prompts),
+DataOrder::DataOrder(std::vector<int64_t> rows, const Options& options)
+    : rows_(std::move(rows)),
       seed_(options.seed),
       shuffle_(options.shuffle_dataset),
-      batch_size_(options.prompts_per_step * options.rollout_slices) {
-  for (int64_t row = 0; row < std::ssize(prompts); ++row) {
-    const int64_t length = std::ssize(prompts[row]);
-    if (length > options.max_prompt_length.value_or(length)) continue;
-    rows_.push_back(row);
-    longest_ = std::max(longest_, length);
-  }
-  if (batches_per_epoch() == 0) {
-    fail("a batch takes {} prompts (prompts_per_step x rollout_slices), but the dataset has {}{}",
-         batch_size_, rows_.size(),
-         skipped() > 0 ? fmt::format(" within max_prompt_length, and {} longer", skipped()) : "");
-  }
-}
+      batch_size_(options.prompts_per_step * options.rollout_slices),
+      batches_per_epoch_(is_supervised(options) ? ceil_div(size(), batch_size_) : size() / batch_size_) {}
 
-std::vector<TrajectoryGroup> DataOrder::batch(int64_t index) {
-  const int64_t epoch = index / batches_per_epoch();
-  if (shuffle_ && epoch != shuffled_epoch_) {
-    shuffled_ = Random(seed_, Purpose::kDataOrder).permutation(std::ssize(rows_), epoch);
-    shuffled_epoch_ = epoch;
+std::vector<int64_t> DataOrder::batch(int64_t index, int64_t attempt) {
+  constexpr int64_t kStreamsPerAttempt = int64_t{1} << 48;
+  if (!shuffle_) index += attempt;
+  const int64_t stream = index / batches_per_epoch_ + attempt * kStreamsPerAttempt;
+  if (shuffle_ && stream != shuffled_stream_) {
+    shuffled_ = Random(seed_, Purpose::kDataOrder).permutation(size(), stream);
+    shuffled_stream_ = stream;
   }
-  std::vector<TrajectoryGroup> groups;
-  for (int64_t i = 0; i < batch_size_; ++i) {
-    const int64_t place = index % batches_per_epoch() * batch_size_ + i;
-    const int64_t row = rows_[shuffle_ ? shuffled_[place] : place];
-    groups.push_back({row, prompts_[row], {}});
+  const Range places = piece(index % batches_per_epoch_, batch_size_, size());
+  std::vector<int64_t> rows;
+  for (int64_t place = places.begin; place < places.end; ++place) {
+    rows.push_back(rows_[shuffle_ ? shuffled_[place] : place]);
   }
-  return groups;
+  return rows;
 }
 
 }  // namespace zerodrift

@@ -55,4 +55,18 @@ void Checkpoint::load(TrainingLoop& loop) const {
   loop.read_state(folder, state.at("counters"), state.at("policy_version"), digest());
 }
 
+void Checkpoint::fork(Executor& executor) const {
+  try {
+    record.check_arithmetic(defining_config(executor.policy().model()));
+    executor.read_moments(folder, false);
+    executor.restore(folder, 0, digest());
+  } catch (const InputError& error) {
+    fail("cannot fork from {}, which needs the same model and the same adapters: {}", folder.string(), error.what());
+  }
+}
+
+Parent Checkpoint::as_parent() const {
+  return {fs::absolute(folder), step(), digest(), record.inherited_steps() + step()};
+}
+
 }  // namespace zerodrift

@@ -19,6 +19,10 @@ struct Checkpoint {
   // Publishes the stored version, verified by its digest, and sets the loop to go on from it.
   void load(TrainingLoop& loop) const;
 
+  // Gives a new run the stored weights, as its version 0, and the moments.
+  void fork(Executor& executor) const;
+  Parent as_parent() const;
+
   int64_t step() const { return state.at("counters").at("step"); }
   std::string digest() const { return state.at("weights_digest"); }
 

@@ -17,7 +17,7 @@ std::string metrics_line(const StepResult& result) {
   for (const auto& [name, value] : result.backward.metrics.values()) {
     const bool count = name == "num_tokens" || name == "policy_lag" || name == "rollouts_dropped" ||
                        name == "parity/tokens_checked" || name == "publication/slices_verified" ||
-                       name.starts_with("bytes_sent/");
+                       name.starts_with("bytes_sent/") || name.starts_with("dynamic_sampling/");
     if (count) values[name] = static_cast<int64_t>(value);
   }
   const std::optional<int64_t>& rollout_version = result.report.rollout_version;

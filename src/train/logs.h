@@ -1,4 +1,4 @@
-// metrics.jsonl, rollouts.jsonl and experts.jsonl.
+// metrics.jsonl, experts.jsonl and the source's own logs.
 #pragma once
 
 #include <map>

@@ -45,10 +45,29 @@ Outcome Run::train() {
     throw;
   }
 
-  const bool stopped = loop_->steps_done() < total;
-  if (stopped || options_.save_steps > 0) save();
-  if (!stopped) export_model();
+  const bool early = loop_->steps_done() < total;
+  if (early || options_.save_steps > 0) save();
+  const bool stopped = early && !setup_.finish_requested;
+  if (!stopped) {
+    load_best();
+    export_model();
+  }
   return {loop_->steps_done(), stopped, policy_.digest().hex()};
+}
+
+std::optional<int64_t> Run::best_step() const {
+  return setup_.callbacks.best_step ? call_for(setup_.callbacks.best_step) : std::nullopt;
+}
+
+void Run::load_best() {
+  const std::optional<int64_t> step = best_step();
+  if (!step) return;
+  save();  // the last weights are about to go
+  const Checkpoint best = Checkpoint::open(folder_.checkpoint_path(*step));
+  if (best.digest() != policy_.digest().hex()) {
+    setup_.executor.restore(best.folder, best.state.at("policy_version"), best.digest());
+  }
+  notice(fmt::format("The final model is the best one, that of step {}.", *step));
 }
 
 void Run::export_model() const {
@@ -98,7 +117,7 @@ void Run::save(bool prune) {
   });
   can_save_ = true;
   saved_ = now;
-  if (prune && options_.save_total_limit) folder_.prune_checkpoints(*options_.save_total_limit);
+  if (prune && options_.save_total_limit) folder_.prune_checkpoints(*options_.save_total_limit, best_step());
   call_out(setup_.callbacks.on_save, path);
 }
 

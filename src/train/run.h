@@ -23,6 +23,7 @@ struct RunSetup {
   const Callbacks& callbacks;
   const StopFlag& stop;
   std::atomic<bool>& save_requested;
+  std::atomic<bool>& finish_requested;  // it comes with a stop
 };
 
 // One call of Trainer::train or resume: the steps, and the files that they leave. run_start.cc has
@@ -44,8 +45,11 @@ class Run {
   // Throws InputError unless all that is in a new run's way may be erased: with `refusal` if the
   // user has yet to ask for that.
   void check_replaceable(const std::string& refusal, const Path& checkpoint = {}) const;
+  void fork(const Checkpoint& parent);
   void make_loop();
   void step();
+  std::optional<int64_t> best_step() const;
+  void load_best();
   void export_model() const;
   void save(bool prune = true);
   bool save_is_due();

@@ -97,7 +97,7 @@ std::vector<Path> RunFolder::run_entries() const {
   for (const std::string_view prefix : {kCheckpoint, kSetAside}) {
     for (const auto& [number, folder] : numbered(path_, prefix)) found.push_back(folder);
   }
-  for (const char* name : {kFinalFolder, kMetricsLog, kRolloutsLog, kExpertsLog, kEvaluationsLog,
+  for (const char* name : {kFinalFolder, kMetricsLog, kRolloutsLog, kLossesLog, kExamplesLog, kExpertsLog, kEvaluationsLog,
                            kEvaluationRollouts, kReportFile, kRecordFile}) {
     if (fs::exists(path_ / name)) found.push_back(path_ / name);
   }
@@ -131,9 +131,13 @@ void RunFolder::commit_folder(const Path& target,
   if (fs::exists(replaced)) remove(replaced);
 }
 
-void RunFolder::prune_checkpoints(int64_t keep) const {
-  for (auto all = list_checkpoints(path_); std::ssize(all) > keep; all.erase(all.begin())) {
-    remove(all.begin()->second);
+void RunFolder::prune_checkpoints(int64_t keep, std::optional<int64_t> spared) const {
+  const auto all = list_checkpoints(path_);
+  int64_t left = std::ssize(all);
+  for (const auto& [step, folder] : all) {
+    if (left <= keep || step == spared || step == all.rbegin()->first) continue;
+    remove(folder);
+    --left;
   }
 }
 

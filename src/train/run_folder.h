@@ -4,10 +4,12 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "io/files.h"
+#include "sources/examples/example_source.h"
 #include "sources/rollouts/rollout_log.h"
 
 namespace zerodrift {
@@ -18,7 +20,7 @@ inline constexpr const char* kMetricsLog = "metrics.jsonl";
 inline constexpr const char* kExpertsLog = "experts.jsonl";
 // Those that the engine writes. The last speaks for all, so it is the last to gain a step and the
 // first to lose one.
-inline constexpr std::array kLogs = {kRolloutsLog, kExpertsLog, kMetricsLog};
+inline constexpr std::array kLogs = {kRolloutsLog, kLossesLog, kExamplesLog, kExpertsLog, kMetricsLog};
 
 // The committed checkpoints in a run's folder, by step.
 std::map<int64_t, Path> list_checkpoints(const Path& folder);
@@ -42,7 +44,8 @@ class RunFolder {
   // throws or the process dies, `target` is as it was.
   void commit_folder(const Path& target, const std::function<void(const Path&)>& fill) const;
 
-  void prune_checkpoints(int64_t keep) const;
+  // Removes the oldest until `keep` are left, but never the newest or that of the step `spared`.
+  void prune_checkpoints(int64_t keep, std::optional<int64_t> spared) const;
   // Moves these into a new folder here, which with copies of the record and the logs is a run's
   // folder of its own. Returns that folder.
   Path set_aside(std::span<const Path> folders) const;

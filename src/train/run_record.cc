@@ -50,7 +50,7 @@ Json RunRecord::to_json() const {
   for (const auto& [from_step, total_steps] : length.history()) {
     lengths.push_back({{"from_step", from_step}, {"total_steps", total_steps}});
   }
-  return {{"format_version", kFormatVersion},
+  Json json = {{"format_version", kFormatVersion},
           {"numerics_version", numerics_version},
           {"config", config},
           {"options", result_options(options)},
@@ -60,6 +60,13 @@ Json RunRecord::to_json() const {
           {"data", data},
           {"longest_prompt", longest_prompt},
           {"lengths", lengths}};
+  if (!options.stop_strings.empty()) json[kTokenTexts] = token_texts_to_json(options);
+  if (!hooks.empty()) json["hooks"] = hooks;
+  if (parent) {
+    json["parent"] = {{"checkpoint", parent->checkpoint.string()}, {"step", parent->step},
+                      {"weights_digest", parent->weights_digest}, {"optimizer_steps", parent->optimizer_steps}};
+  }
+  return json;
 }
 
 RunRecord RunRecord::from_json(const Json& json, const std::string& source) {
@@ -70,7 +77,13 @@ RunRecord RunRecord::from_json(const Json& json, const std::string& source) {
       history.push_back({span.at("from_step"), span.at("total_steps")});
     }
     if (history.empty()) fail("{} is damaged: it has no lengths", source);
-    return {options_from_json(json.at("options")),
+    Json values = json.at("options");
+    if (json.contains(kTokenTexts)) values[kTokenTexts] = json[kTokenTexts];
+    std::optional<Parent> parent;
+    if (const Json from = json.value("parent", Json()); !from.is_null()) {
+      parent = {from.at("checkpoint").get<std::string>(), from.at("step"), from.at("weights_digest"), from.at("optimizer_steps")};
+    }
+    return {options_from_json(values),
             json.at("model").get<std::string>(),
             json.at("config").get<Json::object_t>(),
             json.at("initial_digest"),
@@ -78,7 +91,9 @@ RunRecord RunRecord::from_json(const Json& json, const std::string& source) {
             json.at("data").get<Json::object_t>(),
             json.at("longest_prompt"),
             RunLength(history),
-            json.at("numerics_version")};
+            json.at("numerics_version"),
+ json.value("hooks", std::map<std::string, std::string>()),
+ parent};
   } catch (const Json::exception& error) {
     fail("{} is damaged: {}", source, error.what());
   }
@@ -135,6 +150,7 @@ Json differing_settings(const RunRecord& first, const RunRecord& second) {
   Json differing = differing_keys(result_options(first.options), result_options(second.options));
   differing.update(differing_keys(first.config, second.config, "config."));
   differing.update(differing_keys(first.data, second.data));
+  differing.update(differing_keys(first.hooks, second.hooks));
   return differing;
 }
 
@@ -144,7 +160,7 @@ std::string data_changes(const RunRecord& before, const RunRecord& after) {
 
 bool same_origin(const RunRecord& first, const RunRecord& second) {
   return first.initial_digest == second.initial_digest && first.config == second.config &&
-         first.dataset_digest == second.dataset_digest &&
+         first.dataset_digest == second.dataset_digest && first.hooks == second.hooks &&
          differing_options(first.options, second.options).empty();
 }
 
@@ -152,6 +168,10 @@ void check_same_run(const RunRecord& stored, const RunRecord& wanted,
                     const std::string& stored_digest) {
   refuse_changes(differing_options(stored.options, wanted.options),
                  "cannot resume, since options that define the result have changed");
+  refuse_changes(differing_keys(stored.hooks, wanted.hooks), "cannot resume with other hooks");
+  if (!stored.options.stop_strings.empty() && stored.options.token_texts != wanted.options.token_texts) {
+    fail("cannot resume: the tokenizer now spells stop_strings with other tokens");
+  }
   if (stored.dataset_digest != wanted.dataset_digest) {
     const std::string changes = data_changes(stored, wanted);
     fail("cannot resume: the dataset, its tokenisation or the reward functions have changed{}{}",

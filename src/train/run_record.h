@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -13,17 +15,31 @@ namespace zerodrift {
 // The version of what run folders and checkpoints store; docs/runs.md describes it.
 inline constexpr int kFormatVersion = 1;
 
+// The checkpoint that a run was forked from.
+struct Parent {
+  Path checkpoint;
+  int64_t step = 0;
+  std::string weights_digest;
+  int64_t optimizer_steps = 0;  // that its moments have seen, those before its own fork included
+};
+
 // All that decides a run's result besides its rewards. It is run.json, and part of each checkpoint.
 struct RunRecord {
   Options options;
   Path model_folder;
   Json config;                 // see defining_config
-  std::string initial_digest;  // of the weights that it started from, which are the KL reference
+  std::string initial_digest;  // of the model's weights, which are the KL reference
   std::string dataset_digest;
   Json data;  // Dataset::description
-  int64_t longest_prompt = 0;
+  int64_t longest_prompt = 0;  // or example
   RunLength length{{}};
   int64_t numerics_version = kNumericsVersion;
+  std::map<std::string, std::string> hooks;  // see hook_names
+  std::optional<Parent> parent;
+
+  // Of the weights that the first step updates.
+  const std::string& first_digest() const { return parent ? parent->weights_digest : initial_digest; }
+  int64_t inherited_steps() const { return parent ? parent->optimizer_steps : 0; }
 
   Json to_json() const;
   // Throws InputError for a format version that this build does not have.

@@ -21,7 +21,7 @@ bool is_inside(const Path& inner, const Path& outer) {
 void Run::make_loop() {
   setup_.executor.check_shared_folder(folder_.path());
   source_ = setup_.make_source(record_.length.total());
-  loop_.emplace(setup_.executor, *source_, options_, record_.length);
+  loop_.emplace(setup_.executor, *source_, options_, record_.length, record_.inherited_steps());
 }
 
 void Run::check_replaceable(const std::string& refusal, const Path& checkpoint) const {
@@ -39,9 +39,10 @@ void Run::check_replaceable(const std::string& refusal, const Path& checkpoint) 
         options_.output_dir, format_list(names));
   }
   if (!options_.overwrite_output_dir) throw InputError(refusal);
-  const std::array<std::pair<Path, const char*>, 3> needed = {
+  const std::array<std::pair<Path, const char*>, 4> needed = {
       {{record_.model_folder, "the model being trained"},
        {policy_.model().adapters().spec().base, "the model being trained"},
+       {options_.fork_from.value_or(""), "the checkpoint to fork from"},
        {checkpoint, "the checkpoint to resume from"}}};
   for (const Path& path : doomed) {
     for (const auto& [folder, what] : needed) {
@@ -57,9 +58,19 @@ void Run::start() {
       fmt::format("'{}' already holds a run; go on with resume_from_checkpoint, replace it with "
                   "overwrite_output_dir, or choose another output_dir",
                   options_.output_dir));
+  if (options_.fork_from) fork(Checkpoint::open(*options_.fork_from));
   make_loop();
   folder_.erase_run();
   record_.write(folder_.path());
+}
+
+void Run::fork(const Checkpoint& parent) {
+  const Activity forking("forking");
+  parent.fork(setup_.executor);
+  record_.parent = parent.as_parent();
+  const bool same_order = parent.record.dataset_digest == record_.dataset_digest && parent.record.options.seed == options_.seed;
+  notice(fmt::format("Forked from {}. Steps count from 1 again{}.", parent.folder.string(),
+                     same_order ? ", and the data starts over in the same order unless you change seed" : ""));
 }
 
 Checkpoint Run::find_checkpoint(const Path& checkpoint) const {

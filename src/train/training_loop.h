@@ -19,8 +19,9 @@ struct StepResult {
 // Makes a run's updates, between the executor's begin_run() and end_run().
 class TrainingLoop {
  public:
-  TrainingLoop(Executor& executor, BatchSource& source, const Options& options, RunLength length)
-      : executor_(executor), source_(source), options_(options), length_(std::move(length)) {}
+  // A fork's moments have seen `inherited_steps` updates before its own.
+  TrainingLoop(Executor& executor, BatchSource& source, const Options& options, RunLength length, int64_t inherited_steps = 0)
+      : executor_(executor), source_(source), options_(options), length_(std::move(length)), inherited_steps_(inherited_steps) {}
 
   int64_t steps_done() const { return steps_; }
 
@@ -40,6 +41,7 @@ class TrainingLoop {
   BatchSource& source_;
   const Options& options_;
   RunLength length_;
+  int64_t inherited_steps_;
   int64_t steps_ = 0;
   std::string step_digest_;  // of the weights that the last step made
 };

@@ -68,8 +68,8 @@ void outer_block(const WeightGradient& sum, const OutputBlock& block, const Open
       product.out = corner(sum.chain);
     } else {
       if (chain.follows) product.first = partial;
-      if (chain.closes_group) product.second = corner(sum.total);
-      product.out = chain.closes_group ? product.second : partial;
+      if (chain.closes_pack) product.second = corner(sum.total);
+      product.out = chain.closes_pack ? product.second : partial;
     }
     const auto dy = [&](int64_t r) {
       return Patch{&sum.dy, chain.rows,

@@ -42,7 +42,7 @@ __device__ __forceinline__ void swap_with_registers(typename T::Shared& shared,
   }
 }
 
-// A block keeps its tile of the group's partial in shared memory, and runs the chains in turn.
+// A block keeps its tile of the pack's partial in shared memory, and runs the chains in turn.
 template <class T>
 __global__ void __launch_bounds__(kBlockThreads, 2)
     weight_gradient_kernel(JobTable<OuterJob> jobs, const Chain* list) {
@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
     for (int q = 0; q < T::kQuads; ++q) {
       partial(q) = chain.follows ? partial(q) + chains[q] : chains[q];
     }
-    if (chain.closes_group) {
+    if (chain.closes_pack) {
       add_to_total(tile, shared, job.total);
     } else if (job.partial != nullptr) {
 #pragma unroll 1
@@ -130,7 +130,7 @@ __global__ void __launch_bounds__(kColumnWays* kWarp)
       const float p = chain.follows ? partial + c : c;
       if (chain.suspends) {
         job.chain[column] = c;
-      } else if (chain.closes_group) {
+      } else if (chain.closes_pack) {
         job.total[column] += p;
       } else {
         partial = p;

@@ -24,7 +24,7 @@ void sum_element(const WeightGradient& sum, int64_t n, int64_t k) {
       continue;
     }
     const float p = chain.follows ? partial + c : c;
-    if (chain.closes_group) {
+    if (chain.closes_pack) {
       sum.total.row(n)[k] += p;
     } else {
       partial = p;

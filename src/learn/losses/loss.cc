@@ -2,12 +2,21 @@
 
 #include "io/options_json.h"
 #include "learn/losses/policy_gradient.h"
+#include "learn/losses/supervised.h"
+#include "learn/losses/user_loss.h"
 
 namespace zerodrift {
 
 std::unique_ptr<const Loss> make_loss(const Options& options, const ModelSpec& spec,
                                       const TrainingBatch& batch) {
+  if (is_supervised(options)) return std::make_unique<SupervisedLoss>(options, spec, batch.groups);
+  if (!batch.user_loss.gradients.empty()) return std::make_unique<GivenLoss>(options, spec, batch);
   return std::make_unique<PolicyGradientLoss>(options, spec, batch);
+}
+
+bool is_masked(const Trajectory& trajectory, const Options& options) {
+  return trajectory.target_count() == 0 ||
+         (options.mask_truncated_completions && !trajectory.finished);
 }
 
 void check_loss_options(const Options& options, const ModelSpec& spec) {
@@ -24,7 +33,7 @@ void check_loss_options(const Options& options, const ModelSpec& spec) {
   }
 }
 
-std::vector<std::string> loss_notices(const Options& options, int64_t total_steps) {
+std::vector<std::string> loss_notices(const Options& options, int64_t total_steps, bool user_loss, bool user_advantages) {
   std::vector<std::string> texts;
   const Json given = result_options(options);
   const Json defaults = result_options(Options());
@@ -38,6 +47,12 @@ std::vector<std::string> loss_notices(const Options& options, int64_t total_step
   const bool soft = type == "sapo" || type == "vespo";
   const bool off_policy =
       options.rollout_interval.value_or(options.rollout_slices) > 1 || options.rollout_ahead > 0;
+  only("the built-in losses, and not with loss_func", !user_loss,
+       {"loss_type", "epsilon", "epsilon_high", "importance_sampling_level", "delta",
+        "use_bias_correction_kl", "entropy_coef", "off_policy_mask_threshold"});
+  only("the built-in advantages, and not with advantage_func", !user_advantages,
+       {"scale_rewards", "advantage_epsilon", "multi_objective_aggregation"});
+  only("dynamic_sampling", options.dynamic_sampling, {"dynamic_sampling_tries"});
   only("a loss_type that clips", !soft, {"epsilon_high"});
   only("dapo, grpo, dr_grpo or luspo", !soft && type != "cispo", {"epsilon", "delta"});
   only("off-policy updates, such as those of num_iterations 2", off_policy,
@@ -55,6 +70,9 @@ std::vector<std::string> loss_notices(const Options& options, int64_t total_step
     texts.push_back(
         fmt::format("The reference never moves in {} steps, since ref_model_sync_steps is {}.",
                     total_steps, options.ref_model_sync_steps));
+  }
+  if (user_loss && options.beta != 0) {
+    texts.emplace_back("With loss_func, beta only provides ref_logprobs: a KL term is the function's to add.");
   }
   if (type == "bnpo") {
     texts.emplace_back(

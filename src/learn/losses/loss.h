@@ -23,15 +23,25 @@ struct EntropyCut {
   int64_t tokens = 0;
 };
 
+// By group, trajectory and token.
+template <class T>
+using ByToken = std::vector<std::vector<std::vector<T>>>;
+
+// What a user's loss function returned for an update.
+struct UserLoss {
+  double value = 0;
+  ByToken<float> gradients;  // by each token's log-prob
+};
+
 // One update's groups, and what its loss needs to know about them.
 struct TrainingBatch {
   std::vector<TrajectoryGroup> groups;          // their log-probs are the old policy's
   std::vector<std::vector<double>> advantages;  // by group, then trajectory
-  // The KL reference's unfiltered log-probs by group, trajectory and token. Empty without a KL
-  // term.
-  std::vector<std::vector<std::vector<float>>> reference_logprobs;
+  ByToken<float> reference_logprobs;  // the KL reference's, unfiltered; empty without a KL term
   std::optional<EntropyCut> entropy_cut;  // if only those tokens are trained on
   std::optional<double> entropy_coef;     // if it is not the option's
+  ByToken<double> token_advantages;       // if there are any, they replace `advantages`
+  UserLoss user_loss;                     // if it has gradients, it is the loss
 };
 
 // A function of one batch's token scores. Whatever it normalises by must count the whole batch, so
@@ -52,7 +62,7 @@ class Loss {
   // `scores` are the trajectory's if needs_whole_trajectories(), and otherwise empty.
   virtual TokenGradient gradient(int64_t group, int64_t trajectory,
                                  std::span<const TokenScore> scores) const = 0;
-  // The weight of the routers' balance loss, which the learner averages over the groups.
+  // The weight of the routers' balance loss, which the learner averages over the packs.
   virtual double balance_coefficient() const = 0;
 
   virtual int64_t trained_tokens() const = 0;
@@ -68,6 +78,10 @@ std::unique_ptr<const Loss> make_loss(const Options& options, const ModelSpec& s
 // Throws InputError if the options ask this model for a loss that it does not have.
 void check_loss_options(const Options& options, const ModelSpec& spec);
 // What to tell the user about options that were set and do not act as they may expect.
-std::vector<std::string> loss_notices(const Options& options, int64_t total_steps);
+std::vector<std::string> loss_notices(const Options& options, int64_t total_steps,
+                                      bool user_loss = false, bool user_advantages = false);
+
+// Whether the trajectory is left out of a policy-gradient loss.
+bool is_masked(const Trajectory& trajectory, const Options& options);
 
 }  // namespace zerodrift

@@ -7,14 +7,6 @@
 #include "base/scalar_math.h"
 
 namespace zerodrift {
-namespace {
-
-bool is_masked(const Trajectory& trajectory, const Options& options) {
-  return trajectory.target_count() == 0 ||
-         (options.mask_truncated_completions && !trajectory.finished);
-}
-
-}  // namespace
 
 // One trajectory's terms.
 class PolicyGradientLoss::Terms {
@@ -39,6 +31,17 @@ class PolicyGradientLoss::Terms {
   };
 
   Term term(int64_t token, const TokenScore& score) const;
+  double advantage(int64_t token) const {
+    return token_advantages_.empty() ? advantage_ : token_advantages_[token];
+  }
+  double sequence_weight(int64_t token) const {
+    return token_advantages_.empty() ? sequence_weight_ : loss_->surrogate_.sequence_weight(advantage(token), clamped_sum_);
+  }
+  bool too_far_off_policy(double advantage) const { return past_threshold_ && advantage < 0; }
+  Surrogate::Term surrogate(int64_t token, const Ratio& ratio, const TokenScore& score) const {
+    return loss_->surrogate_.term(sequence_weight(token) * advantage(token), ratio, score.logprob);
+  }
+  double shared_slope(std::span<const TokenScore> scores) const;
   bool within_cut(const TokenScore& score) const {
     const std::optional<EntropyCut>& cut = loss_->batch_.entropy_cut;
     return !cut || score.entropy >= cut->least;
@@ -48,12 +51,14 @@ class PolicyGradientLoss::Terms {
   const Trajectory* trajectory_;
   std::span<const float> reference_;
   double advantage_;
+  std::span<const double> token_advantages_;  // if the tokens have their own
   double weight_;  // of each target; 0 if the trajectory is masked
-  // These four come from the scores of the whole trajectory.
+  // These come from the scores of the whole trajectory.
   double mean_log_ratio_ = 0;
-  double selected_share_ = 1;  // of its targets, by the entropy cut
+  double clamped_sum_ = 0;  // of the log-ratios
   double sequence_weight_ = 1;
-  bool too_far_off_policy_ = false;
+  double shared_slope_ = 0;
+  bool past_threshold_ = false;
 };
 
 PolicyGradientLoss::PolicyGradientLoss(const Options& options, const ModelSpec& spec,
@@ -91,8 +96,10 @@ bool PolicyGradientLoss::has_gradient(int64_t group) const {
   const bool regularised = options_.beta != 0 || entropy_coef_ != 0;
   const std::vector<double>& advantages = batch_.advantages[group];
   for (size_t i = 0; i < advantages.size(); ++i) {
-    if (!is_masked(batch_.groups[group].trajectories[i], options_) &&
-        (regularised || advantages[i] != 0)) {
+    if (is_masked(batch_.groups[group].trajectories[i], options_)) continue;
+    if (regularised || advantages[i] != 0) return true;
+    if (!batch_.token_advantages.empty() &&
+        std::ranges::any_of(batch_.token_advantages[group][i], [](double one) { return one != 0; })) {
       return true;
     }
   }
@@ -120,21 +127,37 @@ PolicyGradientLoss::Terms::Terms(const PolicyGradientLoss& loss, int64_t group, 
       weight_(loss.token_weight(*trajectory_)) {
   const auto& reference = loss.batch_.reference_logprobs;
   if (!reference.empty()) reference_ = reference[group][index];
+  if (!loss.batch_.token_advantages.empty()) {
+    token_advantages_ = loss.batch_.token_advantages[group][index];
+  }
   if (scores.empty() || weight_ == 0) return;
-  double clamped_sum = 0;
-  double selected = 0;
   for (const int64_t t : trajectory_->targets()) {
     const double log_ratio = double{scores[t].logprob} - trajectory_->logprobs[t];
     mean_log_ratio_ += log_ratio;
-    clamped_sum += std::clamp(log_ratio, -kLargestLogRatio, kLargestLogRatio);
-    if (within_cut(scores[t])) ++selected;
+    clamped_sum_ += std::clamp(log_ratio, -kLargestLogRatio, kLargestLogRatio);
   }
-  const auto count = static_cast<double>(trajectory_->target_count());
-  mean_log_ratio_ /= count;
-  selected_share_ = selected / count;
-  sequence_weight_ = loss.surrogate_.sequence_weight(advantage_, clamped_sum);
+  mean_log_ratio_ /= static_cast<double>(trajectory_->target_count());
+  sequence_weight_ = loss.surrogate_.sequence_weight(advantage_, clamped_sum_);
   const std::optional<double>& threshold = loss.options_.off_policy_mask_threshold;
-  too_far_off_policy_ = threshold && advantage_ < 0 && -mean_log_ratio_ > *threshold;
+  past_threshold_ = threshold && -mean_log_ratio_ > *threshold;
+  if (loss.sequence_level_ && loss.surrogate_.through_ratio()) shared_slope_ = shared_slope(scores);
+}
+
+// With a sequence-level ratio s, each selected token has a term in s, and s depends on each of the
+// n log-probs by s / n. So every token gets the same share of the terms' slopes.
+double PolicyGradientLoss::Terms::shared_slope(std::span<const TokenScore> scores) const {
+  const Ratio ratio(mean_log_ratio_);
+  const auto count = static_cast<double>(trajectory_->target_count());
+  double selected = 0;
+  double sum = 0;
+  double slope = 0;
+  for (const int64_t t : trajectory_->targets()) {
+    if (!within_cut(scores[t]) || too_far_off_policy(advantage(t))) continue;
+    slope = surrogate(t, ratio, scores[t]).slope;
+    sum += slope;
+    ++selected;
+  }
+  return token_advantages_.empty() ? selected / count * slope : sum / count;  // one slope, or many
 }
 
 PolicyGradientLoss::Terms::Term PolicyGradientLoss::Terms::term(int64_t token,
@@ -142,22 +165,16 @@ PolicyGradientLoss::Terms::Term PolicyGradientLoss::Terms::term(int64_t token,
   const Options& options = loss_->options_;
   const Ratio own(double{score.logprob} - trajectory_->logprobs[token]);
   const Ratio ratio = loss_->sequence_level_ ? Ratio(mean_log_ratio_) : own;
-  const Surrogate::Term policy =
-      loss_->surrogate_.term(sequence_weight_ * advantage_, ratio, score.logprob);
+  const Surrogate::Term policy = surrogate(token, ratio, score);
   const bool selected = within_cut(score);
 
   Term term{ratio.value, policy.clipped_low, policy.clipped_high};
   double dlogprob = 0;
-  if (!too_far_off_policy_) {
-    if (selected) term.loss = policy.loss;
-    // With a sequence-level ratio s, each selected token has a term in s, and s depends on each of
-    // the n log-probs by s / n. So every token gets the same share of the terms' slope.
-    if (loss_->sequence_level_ && loss_->surrogate_.through_ratio()) {
-      dlogprob = selected_share_ * policy.slope;
-    } else if (selected) {
-      dlogprob = policy.slope;
-    }
+  if (selected && !too_far_off_policy(advantage(token))) {
+    term.loss = policy.loss;
+    dlogprob = policy.slope;
   }
+  if (loss_->sequence_level_ && loss_->surrogate_.through_ratio()) dlogprob = shared_slope_;
 
   double dfull = 0;
   if (!reference_.empty()) {
@@ -201,7 +218,7 @@ void PolicyGradientLoss::Terms::measure(std::span<const TokenScore> scores,
   }
   if (Statistic* left_out = mean_if(loss_->options_.off_policy_mask_threshold.has_value(),
                                     "off_policy_masked_ratio")) {
-    left_out->add(too_far_off_policy_ ? 1 : 0);
+    left_out->add(too_far_off_policy(advantage_) ? 1 : 0);
   }
   Statistic& least_low = metrics.declare("clip_ratio/low_min", Fold::kMin);
   Statistic& most_high = metrics.declare("clip_ratio/high_max", Fold::kMax);

@@ -88,9 +88,12 @@ std::unique_ptr<MixerState> SelfAttention::make_training_state(
 }
 
 TrainingBytes SelfAttention::training_bytes(Precision precision, const BatchShape& shape) const {
-  const int64_t pages =
-      most_pages(shape.prompt_length, shape.completion_rows, 1, shape.completions);
-  return {.state = shape.groups * pages * page_bytes(precision),
+  const int64_t longest =
+      shape.groups * most_pages(shape.prompt_length, shape.completion_rows, 1, shape.completions);
+  // Many groups share the rows only if they are short. A prompt then leaves less than one page
+  // unfilled, and a completion less than two, as it copies its prompt's last page.
+  const int64_t shared = shape.rows / kPageSize + shape.groups * (1 + 2 * shape.completions);
+  return {.state = std::min(longest, shared) * page_bytes(precision),
           .gradient = shape.rows * page_bytes(Precision::kFloat32) / kPageSize};
 }
 

@@ -13,24 +13,6 @@ void measure_length(const std::string& what, const Trajectory* completion, Metri
 
 }  // namespace
 
-int64_t count_tokens(std::span<const TrajectoryGroup> groups) {
-  int64_t tokens = 0;
-  for (const TrajectoryGroup& group : groups) {
-    for (const Trajectory& one : group.trajectories) {
-      tokens += std::ssize(group.prompt) + std::ssize(one.tokens);
-    }
-  }
-  return tokens;
-}
-
-int64_t count_sampled_tokens(std::span<const TrajectoryGroup> groups) {
-  int64_t tokens = 0;
-  for (const TrajectoryGroup& group : groups) {
-    for (const Trajectory& one : group.trajectories) tokens += one.target_count();
-  }
-  return tokens;
-}
-
 void measure_batch(const GradedBatch& graded, Range groups, Metrics& metrics) {
   const Batch& batch = *graded.batch;
   const int64_t size = std::ssize(batch.rollout.groups.front().trajectories);
@@ -48,6 +30,10 @@ void measure_batch(const GradedBatch& graded, Range groups, Metrics& metrics) {
       measure_length("terminated_length", completion.finished ? &completion : nullptr, metrics);
       metrics.declare("completions/clipped_ratio", Fold::kMean).add(completion.finished ? 0 : 1);
     }
+  }
+  if (batch.refill) {
+    metrics.set("dynamic_sampling/tries", static_cast<double>(batch.refill->tries));
+    metrics.set("dynamic_sampling/discarded", static_cast<double>(batch.refill->discarded.size()));
   }
   metrics.set("reward", of(graded.rewards, groups).mean);
   metrics.set("reward_std", of(graded.rewards, groups).deviation);

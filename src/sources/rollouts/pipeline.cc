@@ -4,14 +4,16 @@
 #include <utility>
 
 #include "sources/rollouts/advantages.h"
+#include "sources/rollouts/dynamic_sampling.h"
 
 namespace zerodrift {
 namespace {
 
 constexpr int kMostAttempts = 8;
 
-bool is_ready(const std::shared_future<Scores>& scores, int milliseconds) {
-  return scores.wait_for(std::chrono::milliseconds(milliseconds)) == std::future_status::ready;
+template <class Future>
+bool is_ready(const Future& future, int milliseconds) {
+  return future.wait_for(std::chrono::milliseconds(milliseconds)) == std::future_status::ready;
 }
 
 }  // namespace
@@ -46,13 +48,47 @@ RolloutPipeline::RolloutPipeline(Executor& executor, const Options& options, Rol
 
 void RolloutPipeline::generate(int64_t index) {
   finish_sampling();
+  sampling_index_ = index;
+  sampling_ = sample(index, 0, {});
+  if (is_ready(sampling_, 0)) finish_sampling();
+}
+
+// The result is deferred while other ranks are at work on it. `drawn` are the earlier tries' groups.
+std::future<Batch> RolloutPipeline::sample(int64_t index, int64_t attempt, std::span<const ScoredGroup> drawn) {
+  // The batches before these have been trained on, so their rewards are in, whatever the timing.
+  PromptRequest wanted{index, attempt, history_.before(index - schedule_.ahead)};
+  wanted.history.insert(wanted.history.end(), drawn.begin(), drawn.end());
+  rpc::Sample request{group_sampling(options_, executor_.policy().model().spec(), index), task_.prompts(wanted)};
+  request.sampling.first_prompt = attempt * std::ssize(request.prompts);
+  if (task_.places) request.sampling.places = task_.places(index);
+
   // No other thread's update may come between the sampling and check_one_group().
   std::unique_lock<std::recursive_mutex> same_version;
   if (schedule_.max_lag > 0) same_version = executor_.policy().lock();
-  sampling_index_ = index;
-  sampling_ = executor_.sample(
-      {group_sampling(options_, executor_.policy().model().spec(), index), task_.prompts(index)});
-  if (sampling_.wait_for(std::chrono::seconds(0)) == std::future_status::ready) finish_sampling();
+  std::future<SampledGroups> rollout = executor_.sample(std::move(request));
+  const bool sampled = is_ready(rollout, 0);
+  auto checked = std::async(std::launch::deferred, [this, index, rollout = std::move(rollout)]() mutable {
+    Batch batch{index, rollout.get()};
+    check_one_group(batch);
+    return batch;
+  });
+  if (sampled) checked.wait();
+  return checked;
+}
+
+// Absent if someone else's update came between two tries.
+std::optional<Batch> RolloutPipeline::refill(Batch first) {
+  const int64_t index = first.index;
+  const int64_t version = first.rollout.policy_version;
+  DynamicSampling tries(options_, schedule_.first_step_of(index));
+  for (auto batch = std::make_shared<Batch>(std::move(first)); batch->rollout.policy_version == version;) {
+    InFlight flight{batch, submit_rewards(batch)};
+    await(flight);
+    tries.add(std::move(*batch));
+    if (tries.done()) return tries.take();
+    batch = std::make_shared<Batch>(sample(index, tries.tries(), tries.drawn()).get());
+  }
+  return std::nullopt;
 }
 
 // An off-policy update cannot check its batch, since the learner has moved on. So wherever that
@@ -69,22 +105,24 @@ void RolloutPipeline::check_one_group(Batch& batch) {
 
 void RolloutPipeline::finish_sampling() {
   if (!sampling_.valid()) return;
-  const auto batch = std::make_shared<Batch>(Batch{sampling_index_, sampling_.get()});
-  check_one_group(*batch);
-  if (!cache_.accept(batch->rollout)) return;
-  in_flight_[sampling_index_] = {batch, {}};
+  std::optional<Batch> batch = refills() ? refill(sampling_.get()) : sampling_.get();
+  if (!batch || !cache_.accept(batch->rollout)) return;
+  in_flight_[sampling_index_] = {std::make_shared<Batch>(std::move(*batch)), {}};
   start_rewards();
+}
+
+std::shared_future<Scores> RolloutPipeline::submit_rewards(const std::shared_ptr<Batch>& batch) {
+  return worker_.submit([this, batch] {
+    Scores scores = task_.reward(batch->rollout, schedule_.first_step_of(batch->index));
+    check_scores(scores, batch->rollout.groups.size() * options_.num_generations, options_);
+    return scores;
+  });
 }
 
 void RolloutPipeline::start_rewards() {
   for (auto& [index, flight] : in_flight_) {
-    const int64_t step = schedule_.first_step_of(index);
-    if (flight.batch->rewards || flight.rewards.valid() || step >= total_steps_) continue;
-    flight.rewards = worker_.submit([this, step, batch = flight.batch] {
-      Scores scores = task_.reward(batch->rollout, step);
-      check_scores(scores, batch->rollout.groups.size() * options_.num_generations, options_);
-      return scores;
-    });
+    if (flight.batch->rewards || flight.rewards.valid() || schedule_.first_step_of(index) >= total_steps_) continue;
+    flight.rewards = submit_rewards(flight.batch);
   }
 }
 
@@ -115,7 +153,9 @@ std::shared_ptr<Batch> RolloutPipeline::batch_for(int64_t step) {
     if (flight == in_flight_.end()) continue;
     await(flight->second);
     std::shared_ptr<Batch> batch = in_flight_.extract(flight).mapped().batch;
-    if (cache_.insert(batch)) return batch;
+    if (!cache_.insert(batch)) continue;
+    if (task_.hooks.select_prompts.call) history_.record(*batch, schedule_.first_step_of(index), options_);
+    return batch;
   }
   fail<RunError>(
       "the rollouts for step {} went stale {} times in a row: the weights change faster than "
@@ -128,16 +168,18 @@ void RolloutPipeline::await_rewards() {
 }
 
 void RolloutPipeline::forget_rewards() {
-  for (auto& [index, flight] : in_flight_) flight.batch->rewards.reset();
+  for (auto& [index, flight] : in_flight_) flight.batch->forget_rewards();
 }
 
 void RolloutPipeline::reward_again(const std::shared_ptr<Batch>& batch) {
   cache_.reset(cache_.dropped());
-  batch->rewards.reset();
+  batch->forget_rewards();
   in_flight_[batch->index] = {batch, {}};
 }
 
 void RolloutPipeline::write_batches(const Path& path, int64_t step) {
+  // A run that is leaving waits for no more tries. No update has followed, so a resume repeats them.
+  if (refills() && sampling_.valid()) sampling_.get();
   finish_sampling();
   StagedFile staged(path);
   const auto write = [&](const Batch& batch) { staged.file().write(json_line(batch) + "\n"); };

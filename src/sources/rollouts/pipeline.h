@@ -6,6 +6,7 @@
 
 #include "executor/executor.h"
 #include "sources/rollouts/cache.h"
+#include "sources/rollouts/history.h"
 #include "sources/rollouts/reward_worker.h"
 
 namespace zerodrift {
@@ -28,15 +29,27 @@ struct RolloutSchedule {
   int64_t max_lag;
 };
 
+struct PromptRequest {
+  int64_t batch = 0;
+  int64_t attempt = 0;               // above 0 only under dynamic sampling
+  std::vector<ScoredGroup> history;  // kept only for select_prompts
+};
+
 // What the policy is asked, and how its answers are judged.
 struct RolloutTask {
-  std::function<std::vector<TrajectoryGroup>(int64_t batch)> prompts;
+  std::function<std::vector<TrajectoryGroup>(const PromptRequest&)> prompts;
   std::function<Scores(const SampledGroups&, int64_t step)> reward;
+  Hooks hooks;
+  // Set in a replay, whose prompts are only those that dynamic sampling kept: see Refill::places.
+  std::function<std::vector<int64_t>(int64_t batch)> places;
 };
 
 // Samples, checks and rewards batches on a fixed schedule: batch n is sampled by the version that
 // is live at the first update on batch n - ahead. Separate sampler ranks work during that update; a
 // process that does both gives all its threads to each in turn. Rewards run beside both.
+//
+// Under dynamic sampling, all the tries at a batch are sampled and rewarded before that update is
+// committed, so that they come from one version.
 class RolloutPipeline {
  public:
   // Batches that no step before `total_steps` uses are sampled, in case the run is extended, but
@@ -45,7 +58,9 @@ class RolloutPipeline {
                   const StopFlag& stop);
 
   const RolloutSchedule& schedule() const { return schedule_; }
+  const Hooks& hooks() const { return task_.hooks; }
   RolloutCache& cache() { return cache_; }
+  RewardHistory& history() { return history_; }
 
   // The rewarded, fresh batch for this step. Stale ones are sampled again, a few times at most.
   std::shared_ptr<Batch> batch_for(int64_t step);
@@ -67,7 +82,11 @@ class RolloutPipeline {
     std::shared_future<Scores> rewards;
   };
 
+  bool refills() const { return options_.dynamic_sampling && !task_.places; }
   void generate(int64_t index);
+  std::future<Batch> sample(int64_t index, int64_t attempt, std::span<const ScoredGroup> drawn);
+  std::optional<Batch> refill(Batch first);
+  std::shared_future<Scores> submit_rewards(const std::shared_ptr<Batch>& batch);
   void check_one_group(Batch& batch);
   void start_rewards();
   void await(InFlight& flight);
@@ -79,8 +98,9 @@ class RolloutPipeline {
   int64_t total_steps_;
   const StopFlag& stop_;
   RolloutCache cache_;
+  RewardHistory history_;
   int64_t sampling_index_ = 0;
-  std::future<SampledGroups> sampling_;
+  std::future<Batch> sampling_;
   std::map<int64_t, InFlight> in_flight_;
   RewardWorker worker_;  // last, so that its call ends before anything that it uses does
 };

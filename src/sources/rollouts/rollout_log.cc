@@ -5,6 +5,12 @@
 #include "io/ordered_line.h"
 
 namespace zerodrift {
+namespace {
+
+constexpr const char* kPlace = "dynamic_sampling/place";
+constexpr const char* kGivenAdvantages = "advantage_func/values";
+
+}  // namespace
 
 void append_rollouts(const Path& run_folder, const GradedBatch& graded, int64_t step,
                      Range groups) {
@@ -21,6 +27,8 @@ void append_rollouts(const Path& run_folder, const GradedBatch& graded, int64_t 
           given.notes.empty() ? Json::object() : parse_json(given.notes[i], "a reward's note");
       rest["prompt_ids"] = group.prompt;
       rest.update(write_trajectory(group.trajectories[c], Spelling::kLog));
+      if (batch.refill) rest[kPlace] = batch.refill->places[g];
+      if (!batch.advantages.empty()) rest[kGivenAdvantages] = batch.advantages[i];
       Json rewards;
       for (const Reward& reward : given.rewards) {
         rewards[reward.name] = json_or_null(reward.values[i]);
@@ -44,22 +52,37 @@ void append_rollouts(const Path& run_folder, const GradedBatch& graded, int64_t 
   }
 }
 
-RolloutLogReader::RolloutLogReader(const Path& run_folder) : path_(run_folder / kRolloutsLog) {
-  read_json_lines(path_, 0, [&](const Json& line, int64_t offset) {
-    batch_offsets_.try_emplace(line.at("batch"), offset);
-    return true;
+void append_loss(const Path& run_folder, const UserLoss& loss, int64_t step) {
+  Json gradients = Json::array();
+  for (const auto& group : loss.gradients) {
+    for (const std::vector<float>& completion : group) gradients.push_back(completion);
+  }
+  File(run_folder / kLossesLog, File::Mode::kAppend)
+      .write(ordered_line({{"step", step}, {"loss", loss.value}}, {{"gradients", gradients}}) + "\n");
+}
+
+RolloutLogReader::RolloutLogReader(const Path& run_folder)
+    : rollouts_(run_folder / kRolloutsLog, "batch"), losses_(run_folder / kLossesLog, "step") {}
+
+std::optional<LossOutput> RolloutLogReader::loss(int64_t step) const {
+  std::optional<LossOutput> logged;
+  losses_.read(step + 1, [&](const Json& line) {
+    logged = {line.at("loss"), line.at("gradients").get<PerToken>()};
+    return false;
   });
+  return logged;
 }
 
 LoggedBatch RolloutLogReader::batch(int64_t index) const {
   LoggedBatch logged;
-  if (!batch_offsets_.contains(index)) return logged;
-  read_json_lines(path_, batch_offsets_.at(index), [&](const Json& line, int64_t) {
+  rollouts_.read(index, [&](const Json& line) {
     const int64_t group = line.at("group");
-    if (line.at("batch") != index || group + 1 < std::ssize(logged.groups)) return false;
+    if (group + 1 < std::ssize(logged.groups)) return false;
     if (logged.groups.empty() || group >= std::ssize(logged.groups)) {
       logged.groups.push_back({line.at("row"), line.at("prompt_ids").get<Tokens>()});
+      if (line.contains(kPlace)) logged.places.push_back(line[kPlace]);
     }
+    if (line.contains(kGivenAdvantages)) logged.advantages.push_back(line[kGivenAdvantages]);
     logged.groups.back().trajectories.push_back(read_trajectory(line, Spelling::kLog));
     logged.rewards.push_back(number_or_none(line.at("reward")));
     const Json listed = line.value("reward_list", Json::array());

@@ -5,22 +5,33 @@
 #include "learn/losses/policy_gradient.h"
 #include "sources/rollouts/batch_metrics.h"
 #include "sources/rollouts/rollout_log.h"
+#include "sources/rollouts/user_hooks.h"
 
 namespace zerodrift {
 namespace {
 
 constexpr const char* kBatchesFile = "batches.jsonl";
+constexpr const char* kHistoryFile = "history.jsonl";
 
-std::vector<std::vector<float>> full_logprobs(const GroupScores& scores) {
-  std::vector<std::vector<float>> all;
-  for (const std::vector<TokenScore>& trajectory : scores) {
-    std::vector<float>& logprobs = all.emplace_back();
-    for (const TokenScore& token : trajectory) logprobs.push_back(token.full_logprob);
+ByToken<float> logprobs_in(std::span<const GroupScores> scores, float TokenScore::* which) {
+  ByToken<float> all;
+  for (const GroupScores& group : scores) {
+    all.emplace_back();
+    for (const std::vector<TokenScore>& trajectory : group) {
+      std::vector<float>& logprobs = all.back().emplace_back();
+      for (const TokenScore& token : trajectory) logprobs.push_back(token.*which);
+    }
   }
   return all;
 }
 
-const char* why_nothing_was_learned(const BackwardResult& result) {
+template <class T>
+std::vector<T> part_of(const std::vector<T>& all, Range part) {
+  if (all.empty()) return {};
+  return {all.begin() + part.begin, all.begin() + part.end};
+}
+
+const char* step_notice(const BackwardResult& result, const Batch& batch) {
   if (result.trained_tokens == 0) {
     return "A step learned nothing: every completion reached max_completion_length, and "
            "mask_truncated_completions leaves those out.";
@@ -28,25 +39,13 @@ const char* why_nothing_was_learned(const BackwardResult& result) {
   if (result.metrics.at("frac_reward_zero_std") == 1 && result.metrics.at("grad_norm") == 0) {
     return "A step learned nothing: within each group, every completion got the same reward.";
   }
+  if (batch.refill && result.metrics.at("frac_reward_zero_std") > 0) {
+    return "A batch used up dynamic_sampling_tries, and was filled with groups whose rewards are all equal.";
+  }
   return "";
 }
 
 }  // namespace
-
-void check_training_options(const Options& options, const Model& model) {
-  if (options.num_generations < 2) {
-    fail("num_generations is {}, but a group needs at least 2 completions to compare",
-         options.num_generations);
-  }
-  if (options.temperature == 0)
-    fail("temperature is 0, so a group's completions would all be equal");
-  if (options.sync_ref_model && model.adapters()) {
-    fail("sync_ref_model needs full training: a mix of two adapters' factors is no mix of models");
-  }
-  token_filter(options, model.spec());
-  check_loss_options(options, model.spec());
-  static_cast<void>(RolloutSchedule(options));
-}
 
 RolloutSource::RolloutSource(Executor& executor, const Options& options, RolloutTask task,
                              int64_t total_steps, const StopFlag& stop)
@@ -62,10 +61,16 @@ std::span<const TrajectoryGroup> RolloutSource::current_groups() const {
 
 TrainingBatch RolloutSource::next(int64_t step) {
   current_.reset();
-  const auto advantages = current_.emplace(pipeline_.batch_for(step), options_).advantages.begin();
-  groups_ = pipeline_.schedule().groups_of(step);
-  TrainingBatch batch{{current_groups().begin(), current_groups().end()},
-                      {advantages + groups_.begin, advantages + groups_.end}};
+  const RolloutSchedule& schedule = pipeline_.schedule();
+  const std::shared_ptr<Batch> whole = pipeline_.batch_for(step);
+  if (pipeline_.hooks().advantage_func.call && whole->advantages.empty()) {
+    whole->advantages = ask_advantages(pipeline_.hooks(), *whole, schedule.first_step_of(whole->index), options_);
+  }
+  const GradedBatch& graded = current_.emplace(whole, options_);
+  groups_ = schedule.groups_of(step);
+  TrainingBatch batch{.groups = part_of(whole->rollout.groups, groups_),
+                      .advantages = part_of(graded.advantages, groups_),
+                      .token_advantages = part_of(graded.token_advantages, groups_)};
   const Filter filter = token_filter(options_, executor_.policy().model().spec());
   if (options_.beta != 0) add_reference_logprobs(step, filter, batch);
   if (options_.top_entropy_quantile < 1) {
@@ -74,7 +79,23 @@ TrainingBatch RolloutSource::next(int64_t step) {
         top_entropy_cut(options_, batch.groups, executor_.score({filter, batch.groups}));
   }
   if (adaptive_entropy_) batch.entropy_coef = adaptive_entropy_->applied();
+  if (pipeline_.hooks().loss_func.call) add_user_loss(step, filter, batch);
   return batch;
+}
+
+// On-policy, the sampler's log-probs are the learner's, as check() goes on to confirm.
+void RolloutSource::add_user_loss(int64_t step, const Filter& filter, TrainingBatch& batch) {
+  user_loss_version_ = executor_.policy().version();
+  ByToken<float> logprobs;
+  if (user_loss_version_ == current().batch->rollout.policy_version) {
+    for (const TrajectoryGroup& group : batch.groups) {
+      logprobs.emplace_back();
+      for (const Trajectory& one : group.trajectories) logprobs.back().push_back(one.logprobs);
+    }
+  } else {
+    logprobs = logprobs_in(executor_.score({filter, batch.groups}), &TokenScore::logprob);
+  }
+  batch.user_loss = user_loss_ = ask_loss(pipeline_.hooks(), batch, logprobs, step, options_);
 }
 
 // The reference moves when the step after a period needs it, and only once if that begins again.
@@ -87,12 +108,11 @@ void RolloutSource::add_reference_logprobs(int64_t step, const Filter& filter,
   const rpc::Score request{.filter = {filter.vocabulary, filter.temperature},
                            .groups = batch.groups,
                            .under_reference = true};
-  for (const GroupScores& scores : executor_.score(request)) {
-    batch.reference_logprobs.push_back(full_logprobs(scores));
-  }
+  batch.reference_logprobs = logprobs_in(executor_.score(request), &TokenScore::full_logprob);
 }
 
 void RolloutSource::check(const BackwardResult& result) {
+  if (user_loss_version_.value_or(result.version) != result.version) throw StaleBatch();
   Batch& batch = *current().batch;
   if (batch.rollout.policy_version == result.version) {
     try {
@@ -131,15 +151,17 @@ BatchReport RolloutSource::finish(BackwardResult& result) {
                     static_cast<double>(pipeline_.schedule().slices),
           .rollout_version = batch.rollout.policy_version,
           .user_metrics = batch.rewards.value().metrics,
-          .notice = why_nothing_was_learned(result)};
+          .notice = step_notice(result, batch)};
 }
 
 void RolloutSource::write_log(const Path& run_folder, int64_t step) const {
   if (first_use_) append_rollouts(run_folder, current(), step, groups_);
+  if (user_loss_version_) append_loss(run_folder, user_loss_, step);
 }
 
 void RolloutSource::save(const Path& checkpoint, int64_t steps, Json& counters) {
   pipeline_.write_batches(checkpoint / kBatchesFile, steps);
+  pipeline_.history().write(checkpoint / kHistoryFile);
   counters["tokens_seen"] = tokens_seen_;
   counters["rollouts_dropped"] = pipeline_.cache().dropped();
   if (adaptive_entropy_) counters["adaptive_entropy"] = adaptive_entropy_->state();
@@ -149,6 +171,7 @@ void RolloutSource::save(const Path& checkpoint, int64_t steps, Json& counters) 
 void RolloutSource::load(const Path& checkpoint, const Json& counters) {
   pipeline_.cache().reset(counters.at("rollouts_dropped"));
   pipeline_.read_batches(checkpoint / kBatchesFile);
+  pipeline_.history().read(checkpoint / kHistoryFile);
   tokens_seen_ = counters.at("tokens_seen");
   if (adaptive_entropy_) adaptive_entropy_->restore(counters.at("adaptive_entropy"));
   if (options_.sync_ref_model) reference_syncs_ = counters.at("reference_syncs");

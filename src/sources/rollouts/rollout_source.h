@@ -34,6 +34,7 @@ class RolloutSource : public BatchSource {
  private:
   std::span<const TrajectoryGroup> current_groups() const;
   void add_reference_logprobs(int64_t step, const Filter& filter, TrainingBatch& batch);
+  void add_user_loss(int64_t step, const Filter& filter, TrainingBatch& batch);
 
   Executor& executor_;
   const Options& options_;
@@ -44,9 +45,9 @@ class RolloutSource : public BatchSource {
   int64_t tokens_seen_ = 0;
   std::optional<AdaptiveEntropy> adaptive_entropy_;
   int64_t reference_syncs_ = 0;  // how often the KL reference has moved
+  // What loss_func returned for the step, and the version whose log-probs it saw.
+  UserLoss user_loss_;
+  std::optional<int64_t> user_loss_version_;
 };
-
-// Throws InputError if the options cannot be trained with.
-void check_training_options(const Options& options, const Model& model);
 
 }  // namespace zerodrift

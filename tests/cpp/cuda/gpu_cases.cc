@@ -36,7 +36,7 @@ void large_tiles(Trial& t) {
     sums.push_back({.dy = t.input(40, side),
                     .x = t.input(40, side),
                     .chains = {{.rows = {30, 40}, .resumes = true, .follows = true},
-                               {.rows = {21, 30}, .follows = true, .closes_group = true},
+                               {.rows = {21, 30}, .follows = true, .closes_pack = true},
                                {.rows = {4, 21}},
                                {.rows = {0, 4}, .suspends = true, .follows = true}},
                     .total = t.input(side, side),
@@ -65,7 +65,7 @@ void long_sums(Trial& t) {
 
   WeightGradient sum{.x = t.input(120, 35), .total = t.input(1, 35)};
   for (int64_t row = 0; row < 120; row += 3) {
-    sum.chains.push_back({.rows = {row, row + 3}, .closes_group = true});
+    sum.chains.push_back({.rows = {row, row + 3}, .closes_pack = true});
   }
   t.device.weight_gradient({&sum, 1});
   t.keep("total", sum.total);

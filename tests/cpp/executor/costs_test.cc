@@ -16,15 +16,15 @@ std::string step_within_plan(const Path& model, const Options& options, const Da
   const std::shared_ptr<Communicator> ranks = world();
   const int rank = ranks->rank();
   Engine engine(model, options, ranks);
-  DataOrder data(dataset.prompts, options);
-  engine.plan_training(training_workload(options, data.longest_prompt()));
+  PromptData data(dataset.prompts, options, engine.model.spec());
+  engine.plan_training(training_workload(options, data.longest()));
   engine.load();
   const RankLayout& layout = *engine.layout;
   const MemoryPlan& plan = engine.plan;
   Executor& executor = *engine.executor;
   executor.together("step", [&] {
     executor.begin_run(true);
-    RolloutSource source(executor, options, task_of(data, tiny_reward), options.max_steps,
+    RolloutSource source(executor, options, data.task({tiny_reward}), options.max_steps,
                          engine.stop);
     return TrainingLoop(executor, source, options, RunLength({{0, options.max_steps}})).step().step;
   });

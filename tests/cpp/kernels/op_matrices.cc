@@ -66,7 +66,7 @@ std::vector<Chain> chains_over(Trial& t, int64_t rows, int64_t& carried) {
                         .resumes = carried % kChainLength != 0,
                         .suspends = !closing && (carried + count) % kChainLength != 0,
                         .follows = carried >= kChainLength,
-                        .closes_group = closing});
+                        .closes_pack = closing});
       end -= count;
       carried = closing ? 0 : carried + count;
     }

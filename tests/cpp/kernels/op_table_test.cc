@@ -54,7 +54,7 @@ TEST(OpTable, ReachesEveryCombinationOfChainFlags) {
     void weight_gradient(std::span<const WeightGradient> sums) override {
       for (const WeightGradient& sum : sums) {
         for (const Chain& c : sum.chains) {
-          seen.insert({c.resumes, c.follows, c.suspends, c.closes_group});
+          seen.insert({c.resumes, c.follows, c.suspends, c.closes_pack});
         }
       }
     }

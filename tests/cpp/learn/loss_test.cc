@@ -39,7 +39,7 @@ TEST_F(Objective, NormalisersCountTheWholeUpdateInAnyNumberOfMicroBatches) {
     EXPECT_NEAR(whole.backward.metrics.at("loss"), loss, 1e-14);
     EXPECT_FLOAT_EQ(rig_.logit_gradient(whole, 0), static_cast<float>(loss / 2));
     for (const int64_t merged : {2, 1}) {
-      rig_.limits.merged_groups = merged;
+      rig_.limits.merged_packs = merged;
       const Learned split = rig_.learn(groups, advantages);
       EXPECT_EQ(split.backward.work.micro_batches, 4 / merged);
       EXPECT_EQ(split.gradients, whole.gradients);
@@ -85,7 +85,7 @@ TEST_F(Objective, ClippingStopsOnlyTheGradientsThatPushFurtherOut) {
 
 TEST_F(Objective, RatiosHaveTheirTrueExtremesBesideAFullyMaskedMicroBatch) {
   rig_.options.mask_truncated_completions = true;
-  rig_.limits.merged_groups = 1;
+  rig_.limits.merged_packs = 1;
   const Metrics metrics = rig_.learn({group_of({zeros(2, true, -1)}), group_of({zeros(3, false)}),
                                       group_of({zeros(2, true, -2)})},
                                      {{1}, {1}, {1}})

@@ -106,7 +106,7 @@ TEST_F(ConcurrencyOfRollouts, AnOptimizerThatFailsHalfWayLeavesAllStateForARetry
 }
 
 TEST_F(ConcurrencyOfRollouts, AFailureInsideTheBackwardPassLeavesNoPartOfItsGradient) {
-  rig_.limits.merged_groups = 1;
+  rig_.limits.merged_packs = 1;
   rig_.limits.head_rows = 5;
   device_->after_score = [call = 0](const Tensor&, std::span<TokenScore>) mutable {
     if (++call == 9) throw RunError("out of memory");

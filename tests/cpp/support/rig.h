@@ -25,7 +25,7 @@ Scores tiny_reward(const Rollout& rollout, int64_t step);
 // Nothing is split, nothing recomputed, and no sequence waits.
 inline constexpr WorkLimits kRoomy{.chunk_rows = 1 << 14,
                                    .head_rows = 1 << 14,
-                                   .merged_groups = 1 << 14,
+                                   .merged_packs = 1 << 14,
                                    .taped_layers = 1 << 14,
                                    .running_sequences = 1 << 14,
                                    .kv_pages = 1 << 14};

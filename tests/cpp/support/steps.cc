@@ -6,18 +6,11 @@
 
 namespace zerodrift::test {
 
-RolloutTask task_of(DataOrder& data, decltype(Callbacks::reward) reward) {
-  return {[&data](int64_t batch) { return data.batch(batch); },
-          [reward = std::move(reward)](const SampledGroups& sampled, int64_t step) {
-            return reward(to_rollout(sampled), step);
-          }};
-}
-
 Steps::Steps(Rig& rig, Rewarder reward, Dataset dataset)
     : rig_(rig),
       dataset_(std::move(dataset)),
-      data_(dataset_.prompts, rig.options),
-      source_(rig.executor, rig.options, task_of(data_, std::move(reward)), rig.options.max_steps,
+      data_(dataset_.prompts, rig.options, rig.model.spec()),
+      source_(rig.executor, rig.options, data_.task({std::move(reward)}), rig.options.max_steps,
               never_),
       loop_(rig.executor, source_, rig.options, RunLength({{0, rig.options.max_steps}})) {
   rig.executor.begin_run(true);

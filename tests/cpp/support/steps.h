@@ -2,14 +2,12 @@
 
 #include <string>
 
-#include "sources/data_order.h"
+#include "sources/rollouts/prompt_data.h"
 #include "sources/rollouts/rollout_source.h"
 #include "support/rig.h"
 #include "train/training_loop.h"
 
 namespace zerodrift::test {
-
-RolloutTask task_of(DataOrder& data, decltype(Callbacks::reward) reward);
 
 // A rig's training loop, a step at a time and without a run's files.
 class Steps {
@@ -27,7 +25,7 @@ class Steps {
  private:
   Rig& rig_;
   Dataset dataset_;
-  DataOrder data_;
+  PromptData data_;
   StopFlag never_;
   RolloutSource source_;
   TrainingLoop loop_;

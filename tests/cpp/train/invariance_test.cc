@@ -105,7 +105,7 @@ TEST_P(Layout, ThreadsAndInstructionSetsChangeNoBit) {
 }
 
 TEST_P(Layout, MicroBatchesChangeNoBitDownToSplitsInsidePromptsAndCompletions) {
-  EXPECT_EQ(expect_no_change(with(&WorkLimits::merged_groups, 1)).micro_batches, 4);
+  EXPECT_EQ(expect_no_change(with(&WorkLimits::merged_packs, 1)).micro_batches, 4);
   EXPECT_GT(expect_no_change(with(&WorkLimits::chunk_rows, 256)).chunks, 4);
   EXPECT_GT(expect_no_change(with(&WorkLimits::chunk_rows, 96)).splits_in_completions, 0);
   const WorkCounts finest = expect_no_change(with(&WorkLimits::chunk_rows, kQueryTile));

@@ -1,6 +1,9 @@
 #include "train/schedule.h"
 
+#include <algorithm>
 #include <cmath>
+#include <iterator>
+#include <numeric>
 #include <set>
 
 #include "sources/data_order.h"
@@ -54,25 +57,42 @@ TEST(RolloutSchedule, RefusesOptionsThatDoNotFitTogether) {
                {"rollout_max_policy_lag is 1", "at least 2"});
 }
 
-TEST(DataOrder, VisitsARowOnceAnEpochInANewOrderAndSkipsLongPrompts) {
-  std::vector<Tokens> prompts(24, {1});
-  prompts[5] = {1, 2};
-  DataOrder order(prompts, {.prompts_per_step = 4, .max_prompt_length = 1});
-  EXPECT_EQ(order.skipped(), 1);
+std::vector<int64_t> rows_up_to(int64_t count) {
+  std::vector<int64_t> rows(count);
+  std::iota(rows.begin(), rows.end(), 0);
+  return rows;
+}
+
+std::vector<int64_t> epoch_of(DataOrder& order, int64_t epoch, int64_t attempt = 0) {
+  std::vector<int64_t> rows;
+  for (int64_t batch = 0; batch < order.batches_per_epoch(); ++batch) {
+    std::ranges::copy(order.batch(epoch * order.batches_per_epoch() + batch, attempt), std::back_inserter(rows));
+  }
+  return rows;
+}
+
+TEST(DataOrder, VisitsARowOnceAnEpochInANewOrder) {
+  std::vector<int64_t> rows = rows_up_to(24);
+  std::erase(rows, 5);
+  DataOrder order(rows, {.prompts_per_step = 4});
   ASSERT_EQ(order.batches_per_epoch(), 5);
-  const auto epoch = [&](int64_t index) {
-    std::vector<int64_t> rows;
-    for (int64_t batch = 5 * index; batch < 5 * index + 5; ++batch) {
-      for (const TrajectoryGroup& group : order.batch(batch)) rows.push_back(group.row);
-    }
-    return rows;
-  };
-  const std::vector<int64_t> second = epoch(1);
+  const std::vector<int64_t> second = epoch_of(order, 1);
   EXPECT_EQ(std::set(second.begin(), second.end()).size(), 20);
   EXPECT_EQ(std::ranges::count(second, 5), 0);
-  EXPECT_NE(epoch(0), second);
-  EXPECT_EQ(epoch(1), second);
-  expect_error([&] { DataOrder(prompts, {.prompts_per_step = 25}); }, {"25 prompts", "has 24"});
+  EXPECT_NE(epoch_of(order, 0), second);
+  EXPECT_NE(epoch_of(order, 1, 1), second);
+  EXPECT_EQ(epoch_of(order, 1), second);
+}
+
+TEST(DataOrder, KeepsASupervisedEpochsLastRows) {
+  DataOrder order(rows_up_to(10), {.prompts_per_step = 4, .loss_type = "nll"});
+  EXPECT_EQ(order.batch(2).size(), 2);
+  EXPECT_TRUE(std::ranges::is_permutation(epoch_of(order, 3), rows_up_to(10)));
+}
+
+TEST(DataOrder, TriesAgainWithTheNextRowsIfItDoesNotShuffle) {
+  DataOrder order(rows_up_to(6), {.shuffle_dataset = false, .prompts_per_step = 2});
+  EXPECT_EQ(epoch_of(order, 0, 1), (std::vector<int64_t>{2, 3, 4, 5, 0, 1}));
 }
 
 }  // namespace
