@@ -46,7 +46,8 @@ struct Hook {
 // Each may be empty, and is called on the thread that called train().
 struct Hooks {
   // Returns `count` rows for the batch whose first update follows `step` others. The history has
-  // the groups of every batch more than rollout_ahead before it, and those of its own earlier tries.
+  // the groups of every batch more than rollout_ahead before it, and those of its own earlier
+  // tries.
   Hook<std::vector<int64_t>(int64_t step, int64_t count, std::span<const ScoredGroup> history)>
       select_prompts;
   // Returns one advantage for each completion, or one for each of its tokens.

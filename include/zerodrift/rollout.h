@@ -13,7 +13,7 @@ using Tokens = std::vector<int32_t>;
 struct Completion {
   Tokens tokens;                // with the EOS, if it has one
   std::vector<float> logprobs;  // the sampler's, one per token
-  bool finished = false;        // it ended on an EOS or a stop string, rather than at the length limit
+  bool finished = false;  // it ended on an EOS or a stop string, rather than at the length limit
 
   bool operator==(const Completion&) const = default;
 };

@@ -81,9 +81,9 @@ class Trainer {
   std::string together(const std::function<std::string()>& lead);
 
   // These may be called from any thread or from a signal handler.
-  void request_stop();  // save and return promptly
+  void request_stop();    // save and return promptly
   void request_finish();  // the same, but the run counts as finished, and writes final/
-  void request_save();  // save once the current step is done
+  void request_save();    // save once the current step is done
 
  private:
   struct State;

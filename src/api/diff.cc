@@ -16,12 +16,19 @@ namespace {
 
 struct LoggedRun {
   explicit LoggedRun(const Path& folder)
-      : record(RunRecord::read(folder)), digests(read_digests(folder)), rollouts(folder), examples(folder), schedule(record.options) {}
+      : record(RunRecord::read(folder)),
+        digests(read_digests(folder)),
+        rollouts(folder),
+        examples(folder),
+        schedule(record.options) {}
 
-  bool opens_batch(int64_t step) const { return schedule.first_step_of(schedule.batch_of(step)) == step; }
+  bool opens_batch(int64_t step) const {
+    return schedule.first_step_of(schedule.batch_of(step)) == step;
+  }
   bool is_parent_of(const LoggedRun& other) const {
     const std::optional<Parent>& parent = other.record.parent;
-    return parent && digests.contains(parent->step) && digests.at(parent->step) == parent->weights_digest;
+    return parent && digests.contains(parent->step) &&
+           digests.at(parent->step) == parent->weights_digest;
   }
 
   RunRecord record;
@@ -70,7 +77,8 @@ void add_differing_tensors(const Path& first, const Path& second, Json& result) 
 std::optional<Parting> compare_origins(const LoggedRun& first, const LoggedRun& second) {
   if (first.record.first_digest() == second.record.first_digest()) return std::nullopt;
   const auto forked = [](const LoggedRun& fork, const char* own, const char* other) {
-    return Parting{"fork", fmt::format("the {} run is a fork of the {} at its step {}", own, other, fork.record.parent.value().step)};
+    return Parting{"fork", fmt::format("the {} run is a fork of the {} at its step {}", own, other,
+                                       fork.record.parent.value().step)};
   };
   if (first.is_parent_of(second)) return forked(second, "second", "first");
   if (second.is_parent_of(first)) return forked(first, "first", "second");
@@ -79,14 +87,19 @@ std::optional<Parting> compare_origins(const LoggedRun& first, const LoggedRun& 
 
 // Of the update that follows `step` others.
 std::optional<Parting> compare_step(const LoggedRun& first, const LoggedRun& second, int64_t step) {
-  const bool supervised = is_supervised(first.record.options) || is_supervised(second.record.options);
+  const bool supervised =
+      is_supervised(first.record.options) || is_supervised(second.record.options);
   if (supervised) {
-    if (first.examples.batch(step) != second.examples.batch(step)) return Parting{"examples", "the steps trained on different examples"};
+    if (first.examples.batch(step) != second.examples.batch(step))
+      return Parting{"examples", "the steps trained on different examples"};
   } else if (first.opens_batch(step) || second.opens_batch(step)) {
-    if (auto parting = compare_batches(first.rollouts.batch(first.schedule.batch_of(step)), second.rollouts.batch(second.schedule.batch_of(step)))) return parting;
+    if (auto parting = compare_batches(first.rollouts.batch(first.schedule.batch_of(step)),
+                                       second.rollouts.batch(second.schedule.batch_of(step))))
+      return parting;
   }
   if (first.digests.at(step + 1) == second.digests.at(step + 1)) return std::nullopt;
-  return Parting{"weights", fmt::format("the same {} led to different weights", supervised ? "examples" : "rollouts and rewards")};
+  return Parting{"weights", fmt::format("the same {} led to different weights",
+                                        supervised ? "examples" : "rollouts and rewards")};
 }
 
 }  // namespace
@@ -108,7 +121,8 @@ Json diff_runs(const Path& first, const Path& second) {
                  {"options", differing_settings(ours.record, theirs.record)}};
   if (!parting) return result;
   result.update({{"step", step}, {"what", parting->what}, {"detail", parting->detail}});
-  // A fork's steps are not its parent's, so checkpoints of one number have nothing to do with each other.
+  // A fork's steps are not its parent's, so checkpoints of one number have nothing to do with each
+  // other.
   if (parting->what != "fork") add_differing_tensors(first, second, result);
   return result;
 }

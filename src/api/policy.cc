@@ -69,7 +69,8 @@ std::vector<Group> Policy::score(std::vector<Group> groups, const Options& optio
   return groups;
 }
 
-std::map<std::string, double> Policy::evaluate(std::span<const Example> examples, const Options& options) const {
+std::map<std::string, double> Policy::evaluate(std::span<const Example> examples,
+                                               const Options& options) const {
   // Few enough that their scores stay small beside the plan's allowance.
   constexpr int64_t kExamplesAtOnce = 64;
   const StandardFloatMode mode;
@@ -86,7 +87,8 @@ std::map<std::string, double> Policy::evaluate(std::span<const Example> examples
     }
     const SupervisedLoss loss(options, spec, request.groups);
     request.filter = loss.filter();
-    loss.measure_labels(executor.together("score", [&] { return executor.score(request); }), metrics);
+    loss.measure_labels(executor.together("score", [&] { return executor.score(request); }),
+                        metrics);
     metrics.declare("num_labels", Fold::kSum).add(static_cast<double>(loss.trained_tokens()));
   }
   return metrics.values();

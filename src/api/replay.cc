@@ -51,25 +51,29 @@ Hooks logged_hooks(const RolloutLogReader& logs, const RunRecord& record) {
   const std::string name = "as the logs have it";
   Hooks hooks;
   if (record.hooks.contains("advantage_func")) {
-    hooks.advantage_func = {name, [&logs, schedule = RolloutSchedule(record.options)](const Rollout&, std::span<const ScoredGroup> scored) {
-      return logs.batch(schedule.batch_of(scored[0].step)).advantages;
-    }};
+    hooks.advantage_func = {name, [&logs, schedule = RolloutSchedule(record.options)](
+                                      const Rollout&, std::span<const ScoredGroup> scored) {
+                              return logs.batch(schedule.batch_of(scored[0].step)).advantages;
+                            }};
   }
   if (record.hooks.contains("loss_func")) {
     hooks.loss_func = {name, [&logs](const LossInput& input) {
-      std::optional<LossOutput> logged = logs.loss(input.step);
-      if (!logged) fail<RunError>("{} has no line for step {}", kLossesLog, input.step + 1);
-      return std::move(*logged);
-    }};
+                         std::optional<LossOutput> logged = logs.loss(input.step);
+                         if (!logged)
+                           fail<RunError>("{} has no line for step {}", kLossesLog, input.step + 1);
+                         return std::move(*logged);
+                       }};
   }
   return hooks;
 }
 
 RolloutTask logged_task(const RolloutLogReader& logs, const RunRecord& record, const Workload& work,
                         const ModelSpec& spec) {
-  const auto prompts = [&](const PromptRequest& request) { return logged_prompts(logs, request.batch, work, spec); };
-  const auto reward = [&logs, schedule = RolloutSchedule(record.options)](const SampledGroups& rollout,
-                                                                   int64_t step) {
+  const auto prompts = [&](const PromptRequest& request) {
+    return logged_prompts(logs, request.batch, work, spec);
+  };
+  const auto reward = [&logs, schedule = RolloutSchedule(record.options)](
+                          const SampledGroups& rollout, int64_t step) {
     const LoggedBatch logged = logs.batch(schedule.batch_of(step));
     if (rollout.groups.empty())
       fail<RunError>("rollouts.jsonl lacks rollouts of step {}", step + 1);
@@ -82,7 +86,8 @@ RolloutTask logged_task(const RolloutLogReader& logs, const RunRecord& record, c
   };
   const auto places = [&logs](int64_t batch) {
     LoggedBatch logged = logs.batch(batch);
-    if (!logged.places.empty() && logged.places.size() != logged.groups.size()) fail("{} is damaged in batch {}", kRolloutsLog, batch);
+    if (!logged.places.empty() && logged.places.size() != logged.groups.size())
+      fail("{} is damaged in batch {}", kRolloutsLog, batch);
     return std::move(logged.places);
   };
   RolloutTask task{prompts, reward, logged_hooks(logs, record)};
@@ -90,13 +95,15 @@ RolloutTask logged_task(const RolloutLogReader& logs, const RunRecord& record, c
   return task;
 }
 
-std::vector<TrajectoryGroup> logged_examples(const ExampleLogReader& log, int64_t step, const Workload& work, const ModelSpec& spec) {
+std::vector<TrajectoryGroup> logged_examples(const ExampleLogReader& log, int64_t step,
+                                             const Workload& work, const ModelSpec& spec) {
   std::vector<TrajectoryGroup> groups = log.batch(step);
   if (groups.empty()) fail<RunError>("{} lacks the examples of step {}", kExamplesLog, step + 1);
   check_scorable(groups, spec, {.vocabulary = spec.vocabulary});
   for (const TrajectoryGroup& group : groups) {
     if (std::ssize(groups) > work.groups || count_tokens({&group, 1}) > work.group_rows()) {
-      fail("{} has more or longer examples in step {} than run.json allows", kExamplesLog, step + 1);
+      fail("{} has more or longer examples in step {} than run.json allows", kExamplesLog,
+           step + 1);
     }
   }
   return groups;
@@ -105,11 +112,13 @@ std::vector<TrajectoryGroup> logged_examples(const ExampleLogReader& log, int64_
 // The checkpoint that the run was forked from, which must still be the same.
 Checkpoint open_parent(const Parent& parent) {
   if (!std::filesystem::exists(parent.checkpoint)) {
-    fail("the run was forked from {}, which is gone; verify it from a checkpoint of its own", parent.checkpoint.string());
+    fail("the run was forked from {}, which is gone; verify it from a checkpoint of its own",
+         parent.checkpoint.string());
   }
   Checkpoint checkpoint = Checkpoint::open(parent.checkpoint);
   if (checkpoint.digest() != parent.weights_digest) {
-    fail("the run was forked from weights with the digest {}, but {} now has {}", parent.weights_digest, parent.checkpoint.string(), checkpoint.digest());
+    fail("the run was forked from weights with the digest {}, but {} now has {}",
+         parent.weights_digest, parent.checkpoint.string(), checkpoint.digest());
   }
   return checkpoint;
 }
@@ -153,9 +162,12 @@ int64_t verify_run(const Replay& replay) {
   std::unique_ptr<BatchSource> source;
   RolloutSource* rollouts = nullptr;
   if (is_supervised(options)) {
-    source = std::make_unique<ExampleSource>([&](int64_t step) { return logged_examples(examples, step, work, spec); });
+    source = std::make_unique<ExampleSource>(
+        [&](int64_t step) { return logged_examples(examples, step, work, spec); });
   } else {
-    auto made = std::make_unique<RolloutSource>(executor, options, logged_task(logs, record, work, spec), record.length.total(), engine.stop);
+    auto made =
+        std::make_unique<RolloutSource>(executor, options, logged_task(logs, record, work, spec),
+                                        record.length.total(), engine.stop);
     rollouts = made.get();
     source = std::move(made);
   }

@@ -68,7 +68,10 @@ struct Trainer::State {
     if (has_run && !checkpoint) fail("this trainer has already run; resume it, or build a new one");
     if (!has_run) initial_digest = engine->store->digest().hex();
     Executor& executor = *engine->executor;
-    const std::shared_ptr<void> afterwards(nullptr, [this](void*) { engine->stop.clear(); finish_requested = false; });
+    const std::shared_ptr<void> afterwards(nullptr, [this](void*) {
+      engine->stop.clear();
+      finish_requested = false;
+    });
     Outcome outcome;
     try {
       executor.begin_run(!has_run, callbacks.on_notice);
@@ -81,7 +84,8 @@ struct Trainer::State {
     return outcome;
   }
 
-  Outcome train(const Callbacks& callbacks, const std::optional<Path>& checkpoint, std::span<const std::string> notices) {
+  Outcome train(const Callbacks& callbacks, const std::optional<Path>& checkpoint,
+                std::span<const std::string> notices) {
     const Options& options = engine->options;
     const RunRecord record{options,
                            std::filesystem::absolute(engine->folder),
@@ -90,13 +94,15 @@ struct Trainer::State {
                            data_digest,
                            dataset.description,
                            data->longest(),
-                           RunLength({{0, total_steps}}), kNumericsVersion, hook_names(callbacks.hooks)};
+                           RunLength({{0, total_steps}}),
+                           kNumericsVersion,
+                           hook_names(callbacks.hooks)};
     const auto make_source = [&](int64_t steps) {
       return data->make_source(*engine->executor, callbacks, steps, engine->stop);
     };
     try {
-      Run run({*engine->executor, options, make_source, data->steps_per_epoch(), callbacks, engine->stop,
-               save_requested, finish_requested},
+      Run run({*engine->executor, options, make_source, data->steps_per_epoch(), callbacks,
+               engine->stop, save_requested, finish_requested},
               record);
       checkpoint ? run.resume(*checkpoint) : run.start();
       has_run = true;

@@ -75,7 +75,8 @@ inline std::vector<Example> to_examples(nb::handle pairs) {
   for (const nb::handle pair : pairs) {
     const auto ids = nb::cast<nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig>>(pair[0]);
     const auto labels = nb::cast<nb::bytes>(pair[1]);
-    examples.push_back({{ids.data(), ids.data() + ids.size()}, {labels.c_str(), labels.c_str() + labels.size()}});
+    examples.push_back(
+        {{ids.data(), ids.data() + ids.size()}, {labels.c_str(), labels.c_str() + labels.size()}});
   }
   return examples;
 }
@@ -89,8 +90,8 @@ auto without_gil(const Body& body) {
 template <class T>
 nb::object to_array(const Shape& dimensions, std::vector<T> elements) {
   auto* values = new std::vector<T>(std::move(elements));
-  const nb::capsule owner(
-      values, [](void* held) noexcept { delete static_cast<std::vector<T>*>(held); });
+  const nb::capsule owner(values,
+                          [](void* held) noexcept { delete static_cast<std::vector<T>*>(held); });
   const std::vector<size_t> shape(dimensions.begin(), dimensions.end());
   return nb::cast(nb::ndarray<nb::numpy, T>(values->data(), shape.size(), shape.data(), owner));
 }

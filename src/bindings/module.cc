@@ -38,7 +38,8 @@ struct PythonWeights {
   nb::object get(const std::string& name) {
     if (!arrays.contains(name.c_str())) {
       const std::span<float> values = live().tensor(name);
-      arrays[name.c_str()] = to_array(live().shape(name), std::vector(values.begin(), values.end()));
+      arrays[name.c_str()] =
+          to_array(live().shape(name), std::vector(values.begin(), values.end()));
     }
     return arrays[name.c_str()];
   }
@@ -114,23 +115,23 @@ Scores to_scores(nb::handle returned) {
 }
 
 nb::object train(Trainer& trainer, nb::handle reward, nb::handle on_step, nb::handle on_notice,
-                 nb::handle on_start, nb::handle on_save, nb::handle resume, nb::handle hooks, nb::handle best_step) {
+                 nb::handle on_start, nb::handle on_save, nb::handle resume, nb::handle hooks,
+                 nb::handle best_step) {
   const auto call = [](nb::handle function, const Json& argument) {
     const nb::gil_scoped_acquire held;
     function(to_python(argument));
   };
-  Callbacks callbacks{
-      .reward =
-          [&](const Rollout& rollout, int64_t step) {
-            const Json json = to_trajectories(rollout);
-            const nb::gil_scoped_acquire held;
-            return to_scores(reward(to_python(json), step));
-          },
-      .on_start = [&](int64_t step) { call(on_start, step); },
-      .on_step = [&](const std::string& line) { call(on_step, Json::parse(line)); },
-      .on_save = [&](const Path& folder) { call(on_save, folder.string()); },
-      .on_notice = [&](const std::string& text) { call(on_notice, text); },
-      .hooks = to_hooks(hooks)};
+  Callbacks callbacks{.reward =
+                          [&](const Rollout& rollout, int64_t step) {
+                            const Json json = to_trajectories(rollout);
+                            const nb::gil_scoped_acquire held;
+                            return to_scores(reward(to_python(json), step));
+                          },
+                      .on_start = [&](int64_t step) { call(on_start, step); },
+                      .on_step = [&](const std::string& line) { call(on_step, Json::parse(line)); },
+                      .on_save = [&](const Path& folder) { call(on_save, folder.string()); },
+                      .on_notice = [&](const std::string& text) { call(on_notice, text); },
+                      .hooks = to_hooks(hooks)};
   if (reward.is_none()) callbacks.reward = nullptr;
   if (!best_step.is_none()) {
     callbacks.best_step = [&] {
@@ -197,11 +198,14 @@ void bind_policy(nb::module_& module) {
           },
           "prompts"_a, "options"_a, "first_row"_a = 0)
       .def("score", &score_pairs, "pairs"_a, "options"_a)
-      .def("evaluate", [](const Policy& self, nb::handle pairs, nb::handle mapping) {
+      .def(
+          "evaluate",
+          [](const Policy& self, nb::handle pairs, nb::handle mapping) {
             const Options options = to_options(mapping);
             const std::vector<Example> examples = to_examples(pairs);
             return without_gil([&] { return self.evaluate(examples, options); });
-          }, "examples"_a, "options"_a)
+          },
+          "examples"_a, "options"_a)
       .def("apply_weight_update", &update_from_python, "version"_a, "callback"_a)
       .def("save", &Policy::save, "folder"_a, "dtype"_a = "float32", "merge"_a = false, released);
 }
@@ -215,16 +219,14 @@ void bind_trainer(nb::module_& module) {
              const std::map<std::string, std::string>& description, nb::handle examples) {
             const Options options = to_options(mapping);
             Dataset dataset{prompts, digest, tokenizer, description, to_examples(examples)};
-            without_gil([&] {
-              new (self) Trainer(folder, options, std::move(dataset));
-            });
+            without_gil([&] { new (self) Trainer(folder, options, std::move(dataset)); });
           },
           "model_folder"_a, "options"_a, "prompts"_a, "dataset_digest"_a = "",
           "tokenizer_folder"_a = "", "description"_a = nb::dict(), "examples"_a = nb::list())
       .def_prop_ro("policy", &Trainer::policy)
       .def_prop_ro("total_steps", &Trainer::total_steps)
-      .def("train", &train, "reward"_a.none(), "on_step"_a, "on_notice"_a, "on_start"_a, "on_save"_a,
-           "resume"_a = false, "hooks"_a = nb::dict(), "best_step"_a = nb::none())
+      .def("train", &train, "reward"_a.none(), "on_step"_a, "on_notice"_a, "on_start"_a,
+           "on_save"_a, "resume"_a = false, "hooks"_a = nb::dict(), "best_step"_a = nb::none())
       .def("together", &together, "lead"_a)
       .def("request_stop", &Trainer::request_stop)
       .def("request_finish", &Trainer::request_finish)

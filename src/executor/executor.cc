@@ -106,7 +106,8 @@ void Executor::write_moments(const Path& folder) {
 }
 
 void Executor::read_moments(const Path& folder, bool with_reference) {
-  workers_.call(learners(), rpc::ReadMoments{std::filesystem::absolute(folder).string(), with_reference});
+  workers_.call(learners(),
+                rpc::ReadMoments{std::filesystem::absolute(folder).string(), with_reference});
 }
 
 }  // namespace zerodrift

@@ -118,7 +118,9 @@ rpc::Learn::Reply LearnerWorker::handle(const rpc::Learn& message) {
   const auto loss = make_loss(context_.options, spec, message.batch);
   if (!std::exchange(gradients_clear_, false)) gradients_->clear();
   StageWeights weights(context_, weight_transport_, nullptr);
-  const auto share = own_share(plan_update(groups, *loss, spec, limits, context_.options.pack_tokens.value_or(1)), groups, limits);
+  const auto share =
+      own_share(plan_update(groups, *loss, spec, limits, context_.options.pack_tokens.value_or(1)),
+                groups, limits);
   return {weights.snapshot().version,
           forward_backward(runtime(weights, limits, context_.stop_flag()), *loss, groups, share,
                            *gradients_)};

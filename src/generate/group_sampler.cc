@@ -11,7 +11,11 @@ GroupSampling group_sampling(const Options& options, const ModelSpec& spec, int6
     sampling.stop_tokens = spec.eos_tokens;
     for (const int64_t token : options.eos_token_ids) sampling.stop_tokens.push_back(token);
   }
-  return {.options = sampling, .generations = options.num_generations, .batch = batch, .first_prompt = first_prompt, .stop_strings = StopStrings::of(options)};
+  return {.options = sampling,
+          .generations = options.num_generations,
+          .batch = batch,
+          .first_prompt = first_prompt,
+          .stop_strings = StopStrings::of(options)};
 }
 
 GroupSampler::GroupSampler(Generator& generator, const std::shared_ptr<const Snapshot>& version,

@@ -179,7 +179,8 @@ const char* python_type(const Declaration& option) {
 Json token_texts_to_json(const Options& options) {
   Json texts;
   for (const auto& [token, text] : options.token_texts) {
-    texts[std::to_string(token)] = fmt::format("{:02x}", fmt::join(std::as_bytes(std::span(text)), ""));
+    texts[std::to_string(token)] =
+        fmt::format("{:02x}", fmt::join(std::as_bytes(std::span(text)), ""));
   }
   return texts;
 }

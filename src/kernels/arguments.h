@@ -32,9 +32,9 @@ struct Product {
 // A pack's chains add up to its partial, which is then added to the total.
 struct Chain {
   Range rows;
-  bool resumes = false;       // c starts from `chain` instead of +0
-  bool suspends = false;      // the rest of its rows come later: chain = c, and that is all
-  bool follows = false;       // an earlier chain began the partial: p = partial + c, else p = c
+  bool resumes = false;      // c starts from `chain` instead of +0
+  bool suspends = false;     // the rest of its rows come later: chain = c, and that is all
+  bool follows = false;      // an earlier chain began the partial: p = partial + c, else p = c
   bool closes_pack = false;  // total += p, else partial = p
 };
 

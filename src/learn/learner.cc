@@ -135,7 +135,8 @@ std::vector<MicroBatchPlan> plan_scoring(std::span<const TrajectoryGroup> groups
 }
 
 std::vector<MicroBatchPlan> plan_update(std::span<const TrajectoryGroup> groups, const Loss& loss,
-                                        const ModelSpec& spec, const WorkLimits& limits, int64_t pack_tokens) {
+                                        const ModelSpec& spec, const WorkLimits& limits,
+                                        int64_t pack_tokens) {
   // The balance loss counts every token of a sequence, the last one too.
   const bool balanced = loss.balance_coefficient() != 0 && spec.experts() > 0;
   std::vector<MicroBatchPlan> plans;
@@ -178,7 +179,8 @@ LearnerOutput forward_backward(const Runtime& runtime, const Loss& loss,
       scatter(run.score(loss.filter()), batch, output.scores);
     }
     if (plan.backward) {
-      scatter(run.backward(loss.filter(), target_gradient(loss, batch, output.scores)), batch, output.scores);
+      scatter(run.backward(loss.filter(), target_gradient(loss, batch, output.scores)), batch,
+              output.scores);
     }
     output.routers.merge(routers.totals());
     output.work.add({1, std::ssize(batch.chunks), std::ssize(batch.head_chunks),

@@ -44,7 +44,8 @@ std::vector<MicroBatchPlan> plan_scoring(std::span<const TrajectoryGroup> groups
 // The groups that have a gradient come first. The others are only scored. `pack_tokens` is the
 // option of that name, where 1 leaves each group a pack of its own.
 std::vector<MicroBatchPlan> plan_update(std::span<const TrajectoryGroup> groups, const Loss& loss,
-                                        const ModelSpec& spec, const WorkLimits& limits, int64_t pack_tokens = 1);
+                                        const ModelSpec& spec, const WorkLimits& limits,
+                                        int64_t pack_tokens = 1);
 
 // The forward half of forward_backward(). It changes nothing.
 LearnerOutput score(const Runtime& runtime, const Filter& filter,

@@ -18,7 +18,7 @@ struct MicroBatchPlan {
   // A trajectory's last token predicts nothing, and gets a row only with this.
   bool runs_last_token = false;
   double balance_weight = 0;  // of each pack's balance loss
-  int64_t least_chunks = 1;  // chunks of no rows make up the number
+  int64_t least_chunks = 1;   // chunks of no rows make up the number
 };
 
 // Rows that go through a layer together.

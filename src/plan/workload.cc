@@ -22,13 +22,13 @@ Workload training_workload(const Options& options, int64_t prompt_length) {
     fail("the prompt length is {}, but must be from 1 to {}", prompt_length, kLongestPrompt);
   }
   Workload work{.prompt_length = prompt_length,
-          .completion_length = options.max_completion_length,
-          .generations = options.num_generations,
-          .groups = options.prompts_per_step,
-          .sampled_groups = options.prompts_per_step * options.rollout_slices,
-          .rollouts = options.rollout_ahead + 1,
-          .balanced = options.router_aux_loss_coef != 0,
-          .pack_tokens = options.pack_tokens.value_or(1)};
+                .completion_length = options.max_completion_length,
+                .generations = options.num_generations,
+                .groups = options.prompts_per_step,
+                .sampled_groups = options.prompts_per_step * options.rollout_slices,
+                .rollouts = options.rollout_ahead + 1,
+                .balanced = options.router_aux_loss_coef != 0,
+                .pack_tokens = options.pack_tokens.value_or(1)};
   if (is_supervised(options)) {
     // At worst, every token of an example but its first is a label.
     work.prompt_length = work.generations = 1;

@@ -29,7 +29,9 @@ struct Workload {
   int64_t group_tokens() const { return generations * completion_length; }
   int64_t group_rows() const { return prompt_length + group_tokens(); }
   int64_t pack_groups() const { return std::min(groups, pack_tokens); }
-  int64_t pack_rows() const { return std::min(groups * group_rows(), pack_tokens - 1 + group_rows()); }
+  int64_t pack_rows() const {
+    return std::min(groups * group_rows(), pack_tokens - 1 + group_rows());
+  }
   // The most that one micro-batch could merge. Among ranks, each pack travels alone.
   int64_t packs() const {
     return sharded ? 1 : ceil_div(groups * group_rows(), std::max(group_rows(), pack_tokens));

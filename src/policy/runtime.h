@@ -23,7 +23,7 @@ struct Snapshot {
 struct WorkLimits {
   int64_t chunk_rows = kQueryTile;  // rows in a layer at once; at least kQueryTile
   int64_t head_rows = 1;            // rows of logits at once
-  int64_t merged_packs = 1;        // most packs in a micro-batch
+  int64_t merged_packs = 1;         // most packs in a micro-batch
   int64_t taped_layers = 0;         // the last layers keep their tapes; the rest are recomputed
   int64_t running_sequences = 1;
   int64_t kv_pages = 0;

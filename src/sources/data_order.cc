@@ -13,7 +13,8 @@ DataOrder::DataOrder(std::vector<int64_t> rows, const Options& options)
       seed_(options.seed),
       shuffle_(options.shuffle_dataset),
       batch_size_(options.prompts_per_step * options.rollout_slices),
-      batches_per_epoch_(is_supervised(options) ? ceil_div(size(), batch_size_) : size() / batch_size_) {}
+      batches_per_epoch_(is_supervised(options) ? ceil_div(size(), batch_size_)
+                                                : size() / batch_size_) {}
 
 std::vector<int64_t> DataOrder::batch(int64_t index, int64_t attempt) {
   constexpr int64_t kStreamsPerAttempt = int64_t{1} << 48;

@@ -11,7 +11,8 @@ namespace zerodrift {
 // position to remember.
 class DataOrder {
  public:
-  // An epoch's incomplete last batch is kept in supervised training, and dropped in GRPO, as in TRL.
+  // An epoch's incomplete last batch is kept in supervised training, and dropped in GRPO, as in
+  // TRL.
   DataOrder(std::vector<int64_t> rows, const Options& options);
 
   int64_t size() const { return std::ssize(rows_); }

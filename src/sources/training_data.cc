@@ -7,7 +7,8 @@
 namespace zerodrift {
 
 void check_training_options(const Options& options, const Model& model) {
-  is_supervised(options) ? check_supervised_options(options) : check_rollout_options(options, model);
+  is_supervised(options) ? check_supervised_options(options)
+                         : check_rollout_options(options, model);
   check_loss_options(options, model.spec());
 }
 
@@ -15,10 +16,12 @@ std::unique_ptr<TrainingData> make_training_data(const Dataset& dataset, const O
                                                  const Model& model) {
   check_training_options(options, model);
   if (is_supervised(options)) {
-    if (!dataset.prompts.empty()) fail("loss_type {} trains on examples, not prompts", options.loss_type);
+    if (!dataset.prompts.empty())
+      fail("loss_type {} trains on examples, not prompts", options.loss_type);
     return std::make_unique<ExampleData>(dataset.examples, options, model.spec());
   }
-  if (!dataset.examples.empty()) fail("examples need loss_type nll or dft, not {}", options.loss_type);
+  if (!dataset.examples.empty())
+    fail("examples need loss_type nll or dft, not {}", options.loss_type);
   return std::make_unique<PromptData>(dataset.prompts, options, model.spec());
 }
 

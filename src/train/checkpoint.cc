@@ -61,7 +61,8 @@ void Checkpoint::fork(Executor& executor) const {
     executor.read_moments(folder, false);
     executor.restore(folder, 0, digest());
   } catch (const InputError& error) {
-    fail("cannot fork from {}, which needs the same model and the same adapters: {}", folder.string(), error.what());
+    fail("cannot fork from {}, which needs the same model and the same adapters: {}",
+         folder.string(), error.what());
   }
 }
 

@@ -61,7 +61,8 @@ std::vector<std::string> Lineage::rewind(bool steps_left) const {
     logs.rewind(step_);
   }
   if (std::ssize(logged_digests(folder_.path())) < step_ ||
-      (step_ > 0 && !fs::exists(folder_.path() / kRolloutsLog) && !fs::exists(folder_.path() / kExamplesLog))) {
+      (step_ > 0 && !fs::exists(folder_.path() / kRolloutsLog) &&
+       !fs::exists(folder_.path() / kExamplesLog))) {
     notices.emplace_back("The logs of the steps before this checkpoint are missing or cut short.");
   }
   return notices;

@@ -117,7 +117,8 @@ void Run::save(bool prune) {
   });
   can_save_ = true;
   saved_ = now;
-  if (prune && options_.save_total_limit) folder_.prune_checkpoints(*options_.save_total_limit, best_step());
+  if (prune && options_.save_total_limit)
+    folder_.prune_checkpoints(*options_.save_total_limit, best_step());
   call_out(setup_.callbacks.on_save, path);
 }
 

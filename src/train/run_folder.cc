@@ -97,8 +97,9 @@ std::vector<Path> RunFolder::run_entries() const {
   for (const std::string_view prefix : {kCheckpoint, kSetAside}) {
     for (const auto& [number, folder] : numbered(path_, prefix)) found.push_back(folder);
   }
-  for (const char* name : {kFinalFolder, kMetricsLog, kRolloutsLog, kLossesLog, kExamplesLog, kExpertsLog, kEvaluationsLog,
-                           kEvaluationRollouts, kReportFile, kRecordFile}) {
+  for (const char* name :
+       {kFinalFolder, kMetricsLog, kRolloutsLog, kLossesLog, kExamplesLog, kExpertsLog,
+        kEvaluationsLog, kEvaluationRollouts, kReportFile, kRecordFile}) {
     if (fs::exists(path_ / name)) found.push_back(path_ / name);
   }
   return found;

@@ -20,7 +20,8 @@ inline constexpr const char* kMetricsLog = "metrics.jsonl";
 inline constexpr const char* kExpertsLog = "experts.jsonl";
 // Those that the engine writes. The last speaks for all, so it is the last to gain a step and the
 // first to lose one.
-inline constexpr std::array kLogs = {kRolloutsLog, kLossesLog, kExamplesLog, kExpertsLog, kMetricsLog};
+inline constexpr std::array kLogs = {kRolloutsLog, kLossesLog, kExamplesLog, kExpertsLog,
+                                     kMetricsLog};
 
 // The committed checkpoints in a run's folder, by step.
 std::map<int64_t, Path> list_checkpoints(const Path& folder);

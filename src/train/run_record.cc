@@ -51,20 +51,22 @@ Json RunRecord::to_json() const {
     lengths.push_back({{"from_step", from_step}, {"total_steps", total_steps}});
   }
   Json json = {{"format_version", kFormatVersion},
-          {"numerics_version", numerics_version},
-          {"config", config},
-          {"options", result_options(options)},
-          {"model", model_folder.string()},
-          {"initial_digest", initial_digest},
-          {"dataset_digest", dataset_digest},
-          {"data", data},
-          {"longest_prompt", longest_prompt},
-          {"lengths", lengths}};
+               {"numerics_version", numerics_version},
+               {"config", config},
+               {"options", result_options(options)},
+               {"model", model_folder.string()},
+               {"initial_digest", initial_digest},
+               {"dataset_digest", dataset_digest},
+               {"data", data},
+               {"longest_prompt", longest_prompt},
+               {"lengths", lengths}};
   if (!options.stop_strings.empty()) json[kTokenTexts] = token_texts_to_json(options);
   if (!hooks.empty()) json["hooks"] = hooks;
   if (parent) {
-    json["parent"] = {{"checkpoint", parent->checkpoint.string()}, {"step", parent->step},
-                      {"weights_digest", parent->weights_digest}, {"optimizer_steps", parent->optimizer_steps}};
+    json["parent"] = {{"checkpoint", parent->checkpoint.string()},
+                      {"step", parent->step},
+                      {"weights_digest", parent->weights_digest},
+                      {"optimizer_steps", parent->optimizer_steps}};
   }
   return json;
 }
@@ -81,7 +83,8 @@ RunRecord RunRecord::from_json(const Json& json, const std::string& source) {
     if (json.contains(kTokenTexts)) values[kTokenTexts] = json[kTokenTexts];
     std::optional<Parent> parent;
     if (const Json from = json.value("parent", Json()); !from.is_null()) {
-      parent = {from.at("checkpoint").get<std::string>(), from.at("step"), from.at("weights_digest"), from.at("optimizer_steps")};
+      parent = {from.at("checkpoint").get<std::string>(), from.at("step"),
+                from.at("weights_digest"), from.at("optimizer_steps")};
     }
     return {options_from_json(values),
             json.at("model").get<std::string>(),
@@ -92,8 +95,8 @@ RunRecord RunRecord::from_json(const Json& json, const std::string& source) {
             json.at("longest_prompt"),
             RunLength(history),
             json.at("numerics_version"),
- json.value("hooks", std::map<std::string, std::string>()),
- parent};
+            json.value("hooks", std::map<std::string, std::string>()),
+            parent};
   } catch (const Json::exception& error) {
     fail("{} is damaged: {}", source, error.what());
   }
@@ -169,7 +172,8 @@ void check_same_run(const RunRecord& stored, const RunRecord& wanted,
   refuse_changes(differing_options(stored.options, wanted.options),
                  "cannot resume, since options that define the result have changed");
   refuse_changes(differing_keys(stored.hooks, wanted.hooks), "cannot resume with other hooks");
-  if (!stored.options.stop_strings.empty() && stored.options.token_texts != wanted.options.token_texts) {
+  if (!stored.options.stop_strings.empty() &&
+      stored.options.token_texts != wanted.options.token_texts) {
     fail("cannot resume: the tokenizer now spells stop_strings with other tokens");
   }
   if (stored.dataset_digest != wanted.dataset_digest) {

@@ -30,7 +30,7 @@ struct RunRecord {
   Json config;                 // see defining_config
   std::string initial_digest;  // of the model's weights, which are the KL reference
   std::string dataset_digest;
-  Json data;  // Dataset::description
+  Json data;                   // Dataset::description
   int64_t longest_prompt = 0;  // or example
   RunLength length{{}};
   int64_t numerics_version = kNumericsVersion;
@@ -38,7 +38,9 @@ struct RunRecord {
   std::optional<Parent> parent;
 
   // Of the weights that the first step updates.
-  const std::string& first_digest() const { return parent ? parent->weights_digest : initial_digest; }
+  const std::string& first_digest() const {
+    return parent ? parent->weights_digest : initial_digest;
+  }
   int64_t inherited_steps() const { return parent ? parent->optimizer_steps : 0; }
 
   Json to_json() const;

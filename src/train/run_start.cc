@@ -68,9 +68,11 @@ void Run::fork(const Checkpoint& parent) {
   const Activity forking("forking");
   parent.fork(setup_.executor);
   record_.parent = parent.as_parent();
-  const bool same_order = parent.record.dataset_digest == record_.dataset_digest && parent.record.options.seed == options_.seed;
-  notice(fmt::format("Forked from {}. Steps count from 1 again{}.", parent.folder.string(),
-                     same_order ? ", and the data starts over in the same order unless you change seed" : ""));
+  const bool same_order = parent.record.dataset_digest == record_.dataset_digest &&
+                          parent.record.options.seed == options_.seed;
+  notice(fmt::format(
+      "Forked from {}. Steps count from 1 again{}.", parent.folder.string(),
+      same_order ? ", and the data starts over in the same order unless you change seed" : ""));
 }
 
 Checkpoint Run::find_checkpoint(const Path& checkpoint) const {

@@ -10,7 +10,8 @@ StepResult TrainingLoop::try_step() {
 
   const int64_t version = result.version + 1;
   const double learning_rate = length_.learning_rate(options_, steps_);
-  const Executor::Commit commit{version, inherited_steps_ + steps_ + 1, learning_rate, [&] { source_.confirm(); }};
+  const Executor::Commit commit{version, inherited_steps_ + steps_ + 1, learning_rate,
+                                [&] { source_.confirm(); }};
   step_digest_ = executor_.commit(commit, result.metrics).hex();
   ++steps_;
 

@@ -20,8 +20,13 @@ struct StepResult {
 class TrainingLoop {
  public:
   // A fork's moments have seen `inherited_steps` updates before its own.
-  TrainingLoop(Executor& executor, BatchSource& source, const Options& options, RunLength length, int64_t inherited_steps = 0)
-      : executor_(executor), source_(source), options_(options), length_(std::move(length)), inherited_steps_(inherited_steps) {}
+  TrainingLoop(Executor& executor, BatchSource& source, const Options& options, RunLength length,
+               int64_t inherited_steps = 0)
+      : executor_(executor),
+        source_(source),
+        options_(options),
+        length_(std::move(length)),
+        inherited_steps_(inherited_steps) {}
 
   int64_t steps_done() const { return steps_; }
 

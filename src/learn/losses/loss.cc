@@ -33,7 +33,8 @@ void check_loss_options(const Options& options, const ModelSpec& spec) {
   }
 }
 
-std::vector<std::string> loss_notices(const Options& options, int64_t total_steps, bool user_loss, bool user_advantages) {
+std::vector<std::string> loss_notices(const Options& options, int64_t total_steps, bool user_loss,
+                                      bool user_advantages) {
   std::vector<std::string> texts;
   const Json given = result_options(options);
   const Json defaults = result_options(Options());
@@ -72,7 +73,8 @@ std::vector<std::string> loss_notices(const Options& options, int64_t total_step
                     total_steps, options.ref_model_sync_steps));
   }
   if (user_loss && options.beta != 0) {
-    texts.emplace_back("With loss_func, beta only provides ref_logprobs: a KL term is the function's to add.");
+    texts.emplace_back(
+        "With loss_func, beta only provides ref_logprobs: a KL term is the function's to add.");
   }
   if (type == "bnpo") {
     texts.emplace_back(

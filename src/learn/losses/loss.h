@@ -37,7 +37,7 @@ struct UserLoss {
 struct TrainingBatch {
   std::vector<TrajectoryGroup> groups;          // their log-probs are the old policy's
   std::vector<std::vector<double>> advantages;  // by group, then trajectory
-  ByToken<float> reference_logprobs;  // the KL reference's, unfiltered; empty without a KL term
+  ByToken<float> reference_logprobs;      // the KL reference's, unfiltered; empty without a KL term
   std::optional<EntropyCut> entropy_cut;  // if only those tokens are trained on
   std::optional<double> entropy_coef;     // if it is not the option's
   ByToken<double> token_advantages;       // if there are any, they replace `advantages`

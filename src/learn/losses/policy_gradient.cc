@@ -35,7 +35,9 @@ class PolicyGradientLoss::Terms {
     return token_advantages_.empty() ? advantage_ : token_advantages_[token];
   }
   double sequence_weight(int64_t token) const {
-    return token_advantages_.empty() ? sequence_weight_ : loss_->surrogate_.sequence_weight(advantage(token), clamped_sum_);
+    return token_advantages_.empty()
+               ? sequence_weight_
+               : loss_->surrogate_.sequence_weight(advantage(token), clamped_sum_);
   }
   bool too_far_off_policy(double advantage) const { return past_threshold_ && advantage < 0; }
   Surrogate::Term surrogate(int64_t token, const Ratio& ratio, const TokenScore& score) const {
@@ -52,7 +54,7 @@ class PolicyGradientLoss::Terms {
   std::span<const float> reference_;
   double advantage_;
   std::span<const double> token_advantages_;  // if the tokens have their own
-  double weight_;  // of each target; 0 if the trajectory is masked
+  double weight_;                             // of each target; 0 if the trajectory is masked
   // These come from the scores of the whole trajectory.
   double mean_log_ratio_ = 0;
   double clamped_sum_ = 0;  // of the log-ratios
@@ -99,7 +101,8 @@ bool PolicyGradientLoss::has_gradient(int64_t group) const {
     if (is_masked(batch_.groups[group].trajectories[i], options_)) continue;
     if (regularised || advantages[i] != 0) return true;
     if (!batch_.token_advantages.empty() &&
-        std::ranges::any_of(batch_.token_advantages[group][i], [](double one) { return one != 0; })) {
+        std::ranges::any_of(batch_.token_advantages[group][i],
+                            [](double one) { return one != 0; })) {
       return true;
     }
   }

@@ -23,7 +23,8 @@ class SupervisedLoss : public Loss {
   double balance_coefficient() const override { return balance_coefficient_; }
   int64_t trained_tokens() const override { return labels_; }
   void measure(std::span<const GroupScores> scores, Metrics& metrics) const override;
-  // The same, but `loss` is a mean like the others, to which the labels of more batches can be added.
+  // The same, but `loss` is a mean like the others, to which the labels of more batches can be
+  // added.
   void measure_labels(std::span<const GroupScores> scores, Metrics& metrics) const;
 
  private:

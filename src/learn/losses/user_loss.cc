@@ -16,9 +16,8 @@ bool GivenLoss::has_gradient(int64_t group) const {
 
 Loss::TokenGradient GivenLoss::gradient(int64_t group, int64_t trajectory,
                                         std::span<const TokenScore> /*scores*/) const {
-  return [&given = batch_.user_loss.gradients[group][trajectory]](int64_t token, const TokenScore&) {
-    return ScoreGradient{given[token]};
-  };
+  return [&given = batch_.user_loss.gradients[group][trajectory]](
+             int64_t token, const TokenScore&) { return ScoreGradient{given[token]}; };
 }
 
 int64_t GivenLoss::trained_tokens() const {

@@ -24,7 +24,8 @@ std::vector<int64_t> labelled_rows(std::span<const Example> examples, const Mode
     if (is_label.size() != tokens.size()) {
       fail("row {} has {} tokens, but {} entries in is_label", row, tokens.size(), is_label.size());
     }
-    if (tokens.empty() || std::find(is_label.begin() + 1, is_label.end(), true) == is_label.end()) continue;
+    if (tokens.empty() || std::find(is_label.begin() + 1, is_label.end(), true) == is_label.end())
+      continue;
     check_prompt(tokens, spec, fmt::format("row {}", row));
     rows.push_back(row);
   }
@@ -42,7 +43,8 @@ int64_t ExampleData::longest() const {
   return longest;
 }
 
-std::vector<std::string> ExampleData::check(const Callbacks& callbacks, int64_t /*total_steps*/) const {
+std::vector<std::string> ExampleData::check(const Callbacks& callbacks,
+                                            int64_t /*total_steps*/) const {
   const auto& [select_prompts, advantage_func, loss_func] = callbacks.hooks;
   if (callbacks.reward || select_prompts.call || advantage_func.call || loss_func.call) {
     fail("supervised training calls no reward and no hook");
@@ -52,8 +54,10 @@ std::vector<std::string> ExampleData::check(const Callbacks& callbacks, int64_t 
                       examples_.size() - rows_.size(), examples_.size())};
 }
 
-std::unique_ptr<BatchSource> ExampleData::make_source(Executor& /*executor*/, const Callbacks& /*callbacks*/,
-                                                      int64_t /*total_steps*/, const StopFlag& /*stop*/) {
+std::unique_ptr<BatchSource> ExampleData::make_source(Executor& /*executor*/,
+                                                      const Callbacks& /*callbacks*/,
+                                                      int64_t /*total_steps*/,
+                                                      const StopFlag& /*stop*/) {
   return std::make_unique<ExampleSource>([this](int64_t step) {
     std::vector<TrajectoryGroup> groups;
     for (const int64_t row : order_.batch(step)) groups.push_back(to_group(examples_[row], row));

@@ -44,7 +44,9 @@ void ExampleSource::write_log(const Path& run_folder, int64_t step) const {
     ids.insert(ids.end(), rest.tokens.begin(), rest.tokens.end());
     Tokens labels(ids.size(), kNoLabel);
     for (const int64_t t : rest.targets()) labels[prompt.size() + t] = rest.tokens[t];
-    file.write(ordered_line({{"step", step}, {"row", row}}, {{"input_ids", ids}, {"labels", labels}}) + "\n");
+    file.write(
+        ordered_line({{"step", step}, {"row", row}}, {{"input_ids", ids}, {"labels", labels}}) +
+        "\n");
   }
 }
 
@@ -62,8 +64,10 @@ std::vector<TrajectoryGroup> ExampleLogReader::batch(int64_t step) const {
     Example example{line.at("input_ids").get<Tokens>()};
     for (const Json& label : line.at("labels")) example.is_label.push_back(label != kNoLabel);
     const std::vector<bool>& is_label = example.is_label;
-    if (is_label.size() != example.tokens.size() || std::ranges::count(is_label, true) == 0 || is_label[0]) {
-      fail("{} is damaged: the labels of a row of step {} do not fit its ids", kExamplesLog, step + 1);
+    if (is_label.size() != example.tokens.size() || std::ranges::count(is_label, true) == 0 ||
+        is_label[0]) {
+      fail("{} is damaged: the labels of a row of step {} do not fit its ids", kExamplesLog,
+           step + 1);
     }
     groups.push_back(to_group(example, line.at("row")));
     return true;

@@ -14,15 +14,18 @@ GradedBatch::GradedBatch(std::shared_ptr<Batch> rewarded, const Options& options
                                                   {batch->rewards.value().rewards}, options)
                            : zerodrift::advantages(batch->rollout.groups, rewards, options)) {
   if (batch->advantages.empty()) return;
-  const bool by_token = std::ranges::any_of(batch->advantages, [](const auto& one) { return one.size() > 1; });
+  const bool by_token =
+      std::ranges::any_of(batch->advantages, [](const auto& one) { return one.size() > 1; });
   auto given = batch->advantages.begin();
   for (size_t g = 0; g < advantages.size(); ++g) {
     if (by_token) token_advantages.emplace_back();
     for (size_t c = 0; c < advantages[g].size(); ++c, ++given) {
-      advantages[g][c] = std::accumulate(given->begin(), given->end(), 0.0) / static_cast<double>(given->size());
+      advantages[g][c] =
+          std::accumulate(given->begin(), given->end(), 0.0) / static_cast<double>(given->size());
       if (!by_token) continue;
       token_advantages[g].push_back(*given);
-      token_advantages[g][c].resize(batch->rollout.groups[g].trajectories[c].size(), given->front());
+      token_advantages[g][c].resize(batch->rollout.groups[g].trajectories[c].size(),
+                                    given->front());
     }
   }
 }
@@ -55,7 +58,8 @@ void to_json(Json& json, const Batch& batch) {
           {"checked_groups", batch.checked_groups}};
   if (batch.drift) json["drift"] = {{"max", batch.drift->max}, {"mean", batch.drift->mean}};
   if (const auto& refill = batch.refill) {
-    json["refill"] = {{"tries", refill->tries}, {"places", refill->places}, {"discarded", refill->discarded}};
+    json["refill"] = {
+        {"tries", refill->tries}, {"places", refill->places}, {"discarded", refill->discarded}};
   }
   if (!batch.rewards) return;
   if (!batch.advantages.empty()) json["advantages"] = batch.advantages;

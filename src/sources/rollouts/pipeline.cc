@@ -53,12 +53,15 @@ void RolloutPipeline::generate(int64_t index) {
   if (is_ready(sampling_, 0)) finish_sampling();
 }
 
-// The result is deferred while other ranks are at work on it. `drawn` are the earlier tries' groups.
-std::future<Batch> RolloutPipeline::sample(int64_t index, int64_t attempt, std::span<const ScoredGroup> drawn) {
+// The result is deferred while other ranks are at work on it. `drawn` are the earlier tries'
+// groups.
+std::future<Batch> RolloutPipeline::sample(int64_t index, int64_t attempt,
+                                           std::span<const ScoredGroup> drawn) {
   // The batches before these have been trained on, so their rewards are in, whatever the timing.
   PromptRequest wanted{index, attempt, history_.before(index - schedule_.ahead)};
   wanted.history.insert(wanted.history.end(), drawn.begin(), drawn.end());
-  rpc::Sample request{group_sampling(options_, executor_.policy().model().spec(), index), task_.prompts(wanted)};
+  rpc::Sample request{group_sampling(options_, executor_.policy().model().spec(), index),
+                      task_.prompts(wanted)};
   request.sampling.first_prompt = attempt * std::ssize(request.prompts);
   if (task_.places) request.sampling.places = task_.places(index);
 
@@ -67,11 +70,12 @@ std::future<Batch> RolloutPipeline::sample(int64_t index, int64_t attempt, std::
   if (schedule_.max_lag > 0) same_version = executor_.policy().lock();
   std::future<SampledGroups> rollout = executor_.sample(std::move(request));
   const bool sampled = is_ready(rollout, 0);
-  auto checked = std::async(std::launch::deferred, [this, index, rollout = std::move(rollout)]() mutable {
-    Batch batch{index, rollout.get()};
-    check_one_group(batch);
-    return batch;
-  });
+  auto checked =
+      std::async(std::launch::deferred, [this, index, rollout = std::move(rollout)]() mutable {
+        Batch batch{index, rollout.get()};
+        check_one_group(batch);
+        return batch;
+      });
   if (sampled) checked.wait();
   return checked;
 }
@@ -81,7 +85,8 @@ std::optional<Batch> RolloutPipeline::refill(Batch first) {
   const int64_t index = first.index;
   const int64_t version = first.rollout.policy_version;
   DynamicSampling tries(options_, schedule_.first_step_of(index));
-  for (auto batch = std::make_shared<Batch>(std::move(first)); batch->rollout.policy_version == version;) {
+  for (auto batch = std::make_shared<Batch>(std::move(first));
+       batch->rollout.policy_version == version;) {
     InFlight flight{batch, submit_rewards(batch)};
     await(flight);
     tries.add(std::move(*batch));
@@ -121,7 +126,9 @@ std::shared_future<Scores> RolloutPipeline::submit_rewards(const std::shared_ptr
 
 void RolloutPipeline::start_rewards() {
   for (auto& [index, flight] : in_flight_) {
-    if (flight.batch->rewards || flight.rewards.valid() || schedule_.first_step_of(index) >= total_steps_) continue;
+    if (flight.batch->rewards || flight.rewards.valid() ||
+        schedule_.first_step_of(index) >= total_steps_)
+      continue;
     flight.rewards = submit_rewards(flight.batch);
   }
 }
@@ -154,7 +161,8 @@ std::shared_ptr<Batch> RolloutPipeline::batch_for(int64_t step) {
     await(flight->second);
     std::shared_ptr<Batch> batch = in_flight_.extract(flight).mapped().batch;
     if (!cache_.insert(batch)) continue;
-    if (task_.hooks.select_prompts.call) history_.record(*batch, schedule_.first_step_of(index), options_);
+    if (task_.hooks.select_prompts.call)
+      history_.record(*batch, schedule_.first_step_of(index), options_);
     return batch;
   }
   fail<RunError>(
@@ -178,7 +186,8 @@ void RolloutPipeline::reward_again(const std::shared_ptr<Batch>& batch) {
 }
 
 void RolloutPipeline::write_batches(const Path& path, int64_t step) {
-  // A run that is leaving waits for no more tries. No update has followed, so a resume repeats them.
+  // A run that is leaving waits for no more tries. No update has followed, so a resume repeats
+  // them.
   if (refills() && sampling_.valid()) sampling_.get();
   finish_sampling();
   StagedFile staged(path);

@@ -8,7 +8,8 @@
 namespace zerodrift {
 namespace {
 
-std::vector<int64_t> usable_rows(std::span<const Tokens> prompts, const Options& options, const ModelSpec& spec) {
+std::vector<int64_t> usable_rows(std::span<const Tokens> prompts, const Options& options,
+                                 const ModelSpec& spec) {
   std::vector<int64_t> rows;
   for (int64_t row = 0; row < std::ssize(prompts); ++row) {
     check_prompt(prompts[row], spec, fmt::format("the prompt of row {}", row));
@@ -34,8 +35,12 @@ void check_rollout_options(const Options& options, const Model& model) {
   static_cast<void>(RolloutSchedule(options));
 }
 
-PromptData::PromptData(std::span<const Tokens> prompts, const Options& options, const ModelSpec& spec)
-    : prompts_(prompts), options_(options), rows_(usable_rows(prompts, options, spec)), order_(rows_, options) {
+PromptData::PromptData(std::span<const Tokens> prompts, const Options& options,
+                       const ModelSpec& spec)
+    : prompts_(prompts),
+      options_(options),
+      rows_(usable_rows(prompts, options, spec)),
+      order_(rows_, options) {
   StopStrings::of(options);
   if (order_.batches_per_epoch() > 0) return;
   const size_t skipped = prompts.size() - rows_.size();
@@ -58,12 +63,16 @@ std::vector<std::string> PromptData::check(const Callbacks& callbacks, int64_t t
   if (!callbacks.reward) fail("training needs a reward callback");
   const bool user_loss = callbacks.hooks.loss_func.call != nullptr;
   if (user_loss && (options_.top_entropy_quantile < 1 || options_.use_adaptive_entropy)) {
-    fail("top_entropy_quantile and use_adaptive_entropy belong to the built-in losses, and cannot go with loss_func");
+    fail(
+        "top_entropy_quantile and use_adaptive_entropy belong to the built-in losses, and cannot "
+        "go with loss_func");
   }
-  std::vector<std::string> texts = loss_notices(options_, total_steps, user_loss, callbacks.hooks.advantage_func.call != nullptr);
+  std::vector<std::string> texts = loss_notices(options_, total_steps, user_loss,
+                                                callbacks.hooks.advantage_func.call != nullptr);
   if (rows_.size() < prompts_.size()) {
-    texts.push_back(fmt::format("{} of {} prompts are longer than max_prompt_length, and are skipped.",
-                                prompts_.size() - rows_.size(), prompts_.size()));
+    texts.push_back(
+        fmt::format("{} of {} prompts are longer than max_prompt_length, and are skipped.",
+                    prompts_.size() - rows_.size(), prompts_.size()));
   }
   return texts;
 }
@@ -71,16 +80,21 @@ std::vector<std::string> PromptData::check(const Callbacks& callbacks, int64_t t
 std::vector<int64_t> PromptData::ask_rows(const Hooks& hooks, const PromptRequest& request) const {
   const auto& [name, call] = hooks.select_prompts;
   const int64_t count = order_.batch_size();
-  std::vector<int64_t> rows = call_for(call, RolloutSchedule(options_).first_step_of(request.batch), count, request.history);
+  std::vector<int64_t> rows = call_for(call, RolloutSchedule(options_).first_step_of(request.batch),
+                                       count, request.history);
   if (std::ssize(rows) != count) {
-    fail<RunError>("the select_prompts {} returned {} rows, but was asked for {}", name, rows.size(), count);
+    fail<RunError>("the select_prompts {} returned {} rows, but was asked for {}", name,
+                   rows.size(), count);
   }
   for (const int64_t row : rows) {
     if (row < 0 || row >= std::ssize(prompts_)) {
-      fail<RunError>("the select_prompts {} returned the row {}, but the rows run from 0 to {}", name, row, prompts_.size() - 1);
+      fail<RunError>("the select_prompts {} returned the row {}, but the rows run from 0 to {}",
+                     name, row, prompts_.size() - 1);
     }
     if (!std::ranges::binary_search(rows_, row)) {
-      fail<RunError>("the select_prompts {} returned the row {}, which is longer than max_prompt_length", name, row);
+      fail<RunError>(
+          "the select_prompts {} returned the row {}, which is longer than max_prompt_length", name,
+          row);
     }
   }
   return rows;
@@ -89,7 +103,9 @@ std::vector<int64_t> PromptData::ask_rows(const Hooks& hooks, const PromptReques
 RolloutTask PromptData::task(const Callbacks& callbacks) {
   const auto prompts = [this, hooks = callbacks.hooks](const PromptRequest& request) {
     std::vector<TrajectoryGroup> groups;
-    for (const int64_t row : hooks.select_prompts.call ? ask_rows(hooks, request) : order_.batch(request.batch, request.attempt)) {
+    for (const int64_t row : hooks.select_prompts.call
+                                 ? ask_rows(hooks, request)
+                                 : order_.batch(request.batch, request.attempt)) {
       groups.push_back({row, prompts_[row], {}});
     }
     return groups;

@@ -58,7 +58,8 @@ void append_loss(const Path& run_folder, const UserLoss& loss, int64_t step) {
     for (const std::vector<float>& completion : group) gradients.push_back(completion);
   }
   File(run_folder / kLossesLog, File::Mode::kAppend)
-      .write(ordered_line({{"step", step}, {"loss", loss.value}}, {{"gradients", gradients}}) + "\n");
+      .write(ordered_line({{"step", step}, {"loss", loss.value}}, {{"gradients", gradients}}) +
+             "\n");
 }
 
 RolloutLogReader::RolloutLogReader(const Path& run_folder)

@@ -19,8 +19,8 @@ struct LoggedBatch {
   std::vector<TrajectoryGroup> groups;
   std::vector<MaybeReward> rewards;  // weighted and summed
   Scores by_function;                // only if the advantages need them
-  PerToken advantages;  // only advantage_func's
-  std::vector<int64_t> places;  // only under dynamic sampling
+  PerToken advantages;               // only advantage_func's
+  std::vector<int64_t> places;       // only under dynamic sampling
 };
 
 // Leaves out a last line that is unfinished.

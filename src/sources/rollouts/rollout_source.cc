@@ -40,7 +40,8 @@ const char* step_notice(const BackwardResult& result, const Batch& batch) {
     return "A step learned nothing: within each group, every completion got the same reward.";
   }
   if (batch.refill && result.metrics.at("frac_reward_zero_std") > 0) {
-    return "A batch used up dynamic_sampling_tries, and was filled with groups whose rewards are all equal.";
+    return "A batch used up dynamic_sampling_tries, and was filled with groups whose rewards are "
+           "all equal.";
   }
   return "";
 }
@@ -64,7 +65,8 @@ TrainingBatch RolloutSource::next(int64_t step) {
   const RolloutSchedule& schedule = pipeline_.schedule();
   const std::shared_ptr<Batch> whole = pipeline_.batch_for(step);
   if (pipeline_.hooks().advantage_func.call && whole->advantages.empty()) {
-    whole->advantages = ask_advantages(pipeline_.hooks(), *whole, schedule.first_step_of(whole->index), options_);
+    whole->advantages =
+        ask_advantages(pipeline_.hooks(), *whole, schedule.first_step_of(whole->index), options_);
   }
   const GradedBatch& graded = current_.emplace(whole, options_);
   groups_ = schedule.groups_of(step);

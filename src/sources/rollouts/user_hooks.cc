@@ -12,21 +12,24 @@ namespace {
 bool fits_a_float(double value) { return std::abs(value) <= std::numeric_limits<float>::max(); }
 
 // There must be a finite number for each token, or if `one_will_do`, one for a whole completion.
-void check_returned(const PerToken& values, std::span<const TrajectoryGroup> groups, bool one_will_do,
-                    const std::string& who, const char* what) {
+void check_returned(const PerToken& values, std::span<const TrajectoryGroup> groups,
+                    bool one_will_do, const std::string& who, const char* what) {
   std::vector<int64_t> lengths;
   for (const TrajectoryGroup& group : groups) {
     for (const Trajectory& one : group.trajectories) lengths.push_back(one.size());
   }
   if (values.size() != lengths.size()) {
-    fail<RunError>("{} returned {} for {} completions, but there are {}", who, what, values.size(), lengths.size());
+    fail<RunError>("{} returned {} for {} completions, but there are {}", who, what, values.size(),
+                   lengths.size());
   }
   for (size_t i = 0; i < values.size(); ++i) {
     if (std::ssize(values[i]) != lengths[i] && !(one_will_do && values[i].size() == 1)) {
-      fail<RunError>("{} returned {} {} for completion {}, which has {} tokens", who, values[i].size(), what, i, lengths[i]);
+      fail<RunError>("{} returned {} {} for completion {}, which has {} tokens", who,
+                     values[i].size(), what, i, lengths[i]);
     }
     for (const double value : values[i]) {
-      if (!fits_a_float(value)) fail<RunError>("{} returned {} among the {} of completion {}", who, value, what, i);
+      if (!fits_a_float(value))
+        fail<RunError>("{} returned {} among the {} of completion {}", who, value, what, i);
     }
   }
 }
@@ -41,23 +44,31 @@ std::map<std::string, std::string> hook_names(const Hooks& hooks) {
   return names;
 }
 
-PerToken ask_advantages(const Hooks& hooks, const Batch& batch, int64_t step, const Options& options) {
-  PerToken advantages = call_for(hooks.advantage_func.call, to_rollout(batch.rollout), scored_groups(batch, step, options));
-  check_returned(advantages, batch.rollout.groups, true, "the advantage_func " + hooks.advantage_func.name, "advantages");
+PerToken ask_advantages(const Hooks& hooks, const Batch& batch, int64_t step,
+                        const Options& options) {
+  PerToken advantages = call_for(hooks.advantage_func.call, to_rollout(batch.rollout),
+                                 scored_groups(batch, step, options));
+  check_returned(advantages, batch.rollout.groups, true,
+                 "the advantage_func " + hooks.advantage_func.name, "advantages");
   return advantages;
 }
 
 UserLoss ask_loss(const Hooks& hooks, const TrainingBatch& batch, const ByToken<float>& logprobs,
                   int64_t step, const Options& options) {
   LossInput input{step};
-  const auto add = [](PerToken& to, const auto& values) { to.emplace_back(values.begin(), values.end()); };
+  const auto add = [](PerToken& to, const auto& values) {
+    to.emplace_back(values.begin(), values.end());
+  };
   for (size_t g = 0; g < batch.groups.size(); ++g) {
     for (size_t c = 0; c < batch.groups[g].trajectories.size(); ++c) {
       const Trajectory& one = batch.groups[g].trajectories[c];
       add(input.logprobs, logprobs[g][c]);
       add(input.old_logprobs, one.logprobs);
-      if (!batch.reference_logprobs.empty()) add(input.ref_logprobs, batch.reference_logprobs[g][c]);
-      input.advantages.push_back(batch.token_advantages.empty() ? std::vector(one.size(), batch.advantages[g][c]) : batch.token_advantages[g][c]);
+      if (!batch.reference_logprobs.empty())
+        add(input.ref_logprobs, batch.reference_logprobs[g][c]);
+      input.advantages.push_back(batch.token_advantages.empty()
+                                     ? std::vector(one.size(), batch.advantages[g][c])
+                                     : batch.token_advantages[g][c]);
       std::vector<double>& mask = input.mask.emplace_back(one.size());
       for (const int64_t t : one.targets()) mask[t] = is_masked(one, options) ? 0 : 1;
     }

@@ -12,7 +12,8 @@ namespace zerodrift {
 std::map<std::string, std::string> hook_names(const Hooks& hooks);
 
 // `step` counts the updates before the first one on the batch.
-PerToken ask_advantages(const Hooks& hooks, const Batch& batch, int64_t step, const Options& options);
+PerToken ask_advantages(const Hooks& hooks, const Batch& batch, int64_t step,
+                        const Options& options);
 
 // `logprobs` are the live version's. `step` counts the updates before this one.
 UserLoss ask_loss(const Hooks& hooks, const TrainingBatch& batch, const ByToken<float>& logprobs,

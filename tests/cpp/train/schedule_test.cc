@@ -66,7 +66,8 @@ std::vector<int64_t> rows_up_to(int64_t count) {
 std::vector<int64_t> epoch_of(DataOrder& order, int64_t epoch, int64_t attempt = 0) {
   std::vector<int64_t> rows;
   for (int64_t batch = 0; batch < order.batches_per_epoch(); ++batch) {
-    std::ranges::copy(order.batch(epoch * order.batches_per_epoch() + batch, attempt), std::back_inserter(rows));
+    std::ranges::copy(order.batch(epoch * order.batches_per_epoch() + batch, attempt),
+                      std::back_inserter(rows));
   }
   return rows;
 }
