@@ -56,6 +56,11 @@ std::optional<Parting> compare_batches(const LoggedBatch& first, const LoggedBat
                                         json_line(json_or_null(*b)))};
 }
 
+// As with prompts, the number of the row does not matter.
+bool same_example(const TrajectoryGroup& a, const TrajectoryGroup& b) {
+  return a.prompt == b.prompt && a.trajectories == b.trajectories;
+}
+
 TensorFiles weights_in(const Path& folder) {
   return {folder, holds_adapter(folder) ? kAdapterWeights : "model"};
 }
@@ -90,8 +95,10 @@ std::optional<Parting> compare_step(const LoggedRun& first, const LoggedRun& sec
   const bool supervised =
       is_supervised(first.record.options) || is_supervised(second.record.options);
   if (supervised) {
-    if (first.examples.batch(step) != second.examples.batch(step))
+    if (!std::ranges::equal(first.examples.batch(step), second.examples.batch(step),
+                            same_example)) {
       return Parting{"examples", "the steps trained on different examples"};
+    }
   } else if (first.opens_batch(step) || second.opens_batch(step)) {
     if (auto parting = compare_batches(first.rollouts.batch(first.schedule.batch_of(step)),
                                        second.rollouts.batch(second.schedule.batch_of(step))))

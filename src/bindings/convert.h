@@ -75,8 +75,8 @@ inline std::vector<Example> to_examples(nb::handle pairs) {
   for (const nb::handle pair : pairs) {
     const auto ids = nb::cast<nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig>>(pair[0]);
     const auto labels = nb::cast<nb::bytes>(pair[1]);
-    examples.push_back(
-        {{ids.data(), ids.data() + ids.size()}, {labels.c_str(), labels.c_str() + labels.size()}});
+    examples.push_back({Tokens(ids.data(), ids.data() + ids.size()),
+                        std::vector<bool>(labels.c_str(), labels.c_str() + labels.size())});
   }
   return examples;
 }

@@ -1,14 +1,13 @@
 #include "io/options_json.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 #include <cctype>
+#include <charconv>
 #include <cmath>
 #include <limits>
 #include <map>
-#include <span>
 #include <sstream>
+#include <utility>
 
 #include "base/check.h"
 #include "base/text.h"
@@ -156,11 +155,26 @@ Json checked(const Declaration& option, const Json& value) {
 }
 
 std::map<int32_t, std::string> token_texts_from_json(const Json& values) {
+  if (!values.is_object()) fail("{} must map token ids to their bytes", kTokenTexts);
   std::map<int32_t, std::string> texts;
-  for (const auto& [token, digits] : values.get<std::map<std::string, std::string>>()) {
-    std::string& text = texts[std::stoi(token)];
+  for (const auto& item : values.items()) {
+    const auto refuse = [&] {
+      fail("{} must map token ids to bytes in hexadecimal, but has {}: {}", kTokenTexts, item.key(),
+           json_line(item.value()));
+    };
+    const auto parse = [&](std::string_view digits, int base) {
+      uint32_t value = 0;
+      const char* end = digits.data() + digits.size();
+      const auto [last, error] = std::from_chars(digits.data(), end, value, base);
+      if (error != std::errc() || last != end || !std::in_range<int32_t>(value)) refuse();
+      return static_cast<int32_t>(value);
+    };
+    if (!item.value().is_string()) refuse();
+    const std::string_view digits = item.value().get_ref<const std::string&>();
+    if (digits.size() % 2 != 0) refuse();
+    std::string& text = texts[parse(item.key(), 10)];
     for (size_t i = 0; i < digits.size(); i += 2) {
-      text += static_cast<char>(std::stoi(digits.substr(i, 2), nullptr, 16));
+      text += static_cast<char>(parse(digits.substr(i, 2), 16));
     }
   }
   return texts;
@@ -177,10 +191,11 @@ const char* python_type(const Declaration& option) {
 
 // A token's bytes need not be UTF-8, so they are written in hexadecimal.
 Json token_texts_to_json(const Options& options) {
-  Json texts;
+  Json texts = Json::object();
   for (const auto& [token, text] : options.token_texts) {
-    texts[std::to_string(token)] =
-        fmt::format("{:02x}", fmt::join(std::as_bytes(std::span(text)), ""));
+    std::string digits;
+    for (const char byte : text) digits += fmt::format("{:02x}", static_cast<uint8_t>(byte));
+    texts[std::to_string(token)] = digits;
   }
   return texts;
 }

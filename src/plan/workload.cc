@@ -21,12 +21,14 @@ Workload training_workload(const Options& options, int64_t prompt_length) {
   if (prompt_length < 1 || prompt_length > kLongestPrompt) {
     fail("the prompt length is {}, but must be from 1 to {}", prompt_length, kLongestPrompt);
   }
+  // Dynamic sampling holds all its tries at a batch until it has chosen among them.
+  const int64_t tries = options.dynamic_sampling ? options.dynamic_sampling_tries : 1;
   Workload work{.prompt_length = prompt_length,
                 .completion_length = options.max_completion_length,
                 .generations = options.num_generations,
                 .groups = options.prompts_per_step,
                 .sampled_groups = options.prompts_per_step * options.rollout_slices,
-                .rollouts = options.rollout_ahead + 1,
+                .rollouts = options.rollout_ahead + tries,
                 .balanced = options.router_aux_loss_coef != 0,
                 .pack_tokens = options.pack_tokens.value_or(1)};
   if (is_supervised(options)) {

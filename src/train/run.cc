@@ -63,7 +63,12 @@ void Run::load_best() {
   const std::optional<int64_t> step = best_step();
   if (!step) return;
   save();  // the last weights are about to go
-  const Checkpoint best = Checkpoint::open(folder_.checkpoint_path(*step));
+  const Path folder = folder_.checkpoint_path(*step);
+  if (!std::filesystem::exists(folder)) {
+    fail<RunError>("the best step is {}, but there is no {}; the last weights are in {}", *step,
+                   folder.string(), folder_.checkpoint_path(loop_->steps_done()).string());
+  }
+  const Checkpoint best = Checkpoint::open(folder);
   if (best.digest() != policy_.digest().hex()) {
     setup_.executor.restore(best.folder, best.state.at("policy_version"), best.digest());
   }

@@ -16,6 +16,18 @@ bool is_inside(const Path& inner, const Path& outer) {
   return !relative.empty() && *relative.begin() != "..";
 }
 
+// A run's folder and a saved model are easily taken for checkpoints, and are not damaged ones.
+Checkpoint open_fork_origin(const Path& folder) {
+  if (fs::is_directory(folder) && !fs::exists(folder / kStateFile)) {
+    const auto inside = list_checkpoints(folder);
+    fail("fork_from is '{}', which is no checkpoint, as it has no {}; {}", folder.string(),
+         kStateFile,
+         inside.empty() ? "to start from weights alone, give them as the model"
+                        : "name one, such as " + inside.rbegin()->second.string());
+  }
+  return Checkpoint::open(folder);
+}
+
 }  // namespace
 
 void Run::make_loop() {
@@ -58,7 +70,7 @@ void Run::start() {
       fmt::format("'{}' already holds a run; go on with resume_from_checkpoint, replace it with "
                   "overwrite_output_dir, or choose another output_dir",
                   options_.output_dir));
-  if (options_.fork_from) fork(Checkpoint::open(*options_.fork_from));
+  if (options_.fork_from) fork(open_fork_origin(*options_.fork_from));
   make_loop();
   folder_.erase_run();
   record_.write(folder_.path());

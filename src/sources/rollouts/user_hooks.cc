@@ -8,12 +8,21 @@
 namespace zerodrift {
 namespace {
 
-// Gradients go on in FP32.
-bool fits_a_float(double value) { return std::abs(value) <= std::numeric_limits<float>::max(); }
+struct Expected {
+  const char* what;
+  bool one_will_do;  // for a whole completion, in place of one for each token
+  double largest;
+};
 
-// There must be a finite number for each token, or if `one_will_do`, one for a whole completion.
+// A larger advantage may overflow the gradient in a later slice of its batch. By then the batch has
+// been used, so a resume could not ask for its advantages again.
+constexpr Expected kAdvantages{"advantages", true, 1e15};
+// Gradients go on in FP32.
+constexpr Expected kGradients{"gradients", false, std::numeric_limits<float>::max()};
+
 void check_returned(const PerToken& values, std::span<const TrajectoryGroup> groups,
-                    bool one_will_do, const std::string& who, const char* what) {
+                    const std::string& who, const Expected& expected) {
+  const auto [what, one_will_do, largest] = expected;
   std::vector<int64_t> lengths;
   for (const TrajectoryGroup& group : groups) {
     for (const Trajectory& one : group.trajectories) lengths.push_back(one.size());
@@ -28,8 +37,10 @@ void check_returned(const PerToken& values, std::span<const TrajectoryGroup> gro
                      values[i].size(), what, i, lengths[i]);
     }
     for (const double value : values[i]) {
-      if (!fits_a_float(value))
-        fail<RunError>("{} returned {} among the {} of completion {}", who, value, what, i);
+      if (std::abs(value) <= largest) continue;
+      fail<RunError>(
+          "{} returned {} among the {} of completion {}, which must be from -{:g} to {:g}", who,
+          value, what, i, largest, largest);
     }
   }
 }
@@ -48,8 +59,8 @@ PerToken ask_advantages(const Hooks& hooks, const Batch& batch, int64_t step,
                         const Options& options) {
   PerToken advantages = call_for(hooks.advantage_func.call, to_rollout(batch.rollout),
                                  scored_groups(batch, step, options));
-  check_returned(advantages, batch.rollout.groups, true,
-                 "the advantage_func " + hooks.advantage_func.name, "advantages");
+  check_returned(advantages, batch.rollout.groups,
+                 "the advantage_func " + hooks.advantage_func.name, kAdvantages);
   return advantages;
 }
 
@@ -77,7 +88,7 @@ UserLoss ask_loss(const Hooks& hooks, const TrainingBatch& batch, const ByToken<
   const LossOutput output = call_for(hooks.loss_func.call, input);
   const std::string who = "the loss_func " + hooks.loss_func.name;
   if (!std::isfinite(output.loss)) fail<RunError>("{} returned a loss of {}", who, output.loss);
-  check_returned(output.gradients, batch.groups, false, who, "gradients");
+  check_returned(output.gradients, batch.groups, who, kGradients);
   UserLoss loss{output.loss};
   auto given = output.gradients.begin();
   for (const TrajectoryGroup& group : batch.groups) {
