@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Iterable
 from pathlib import Path
 
-from zerodrift.options import Option, all_options, trl
+from zerodrift.options import Method, Option, all_options, trl
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -20,6 +20,7 @@ PAGE = """\
 Each option is a field of `GRPOConfig`, a key in the YAML file that `--config` names, and a flag
 in `--snake_case` or `--kebab-case`. A boolean flag takes an optional `true` or `false`, a list
 takes several values, a mapping is written as JSON, and `none` unsets a number.
+[The last section](#supervised-training) says how `SFTConfig` and `sft` differ.
 
 ## Options that define the result
 
@@ -58,6 +59,18 @@ must be an AdamW; the 8-bit and paged ones run as the plain one, in FP32.
 Each is accepted when it is unset or has the value shown, and refused otherwise.
 
 {unsupported}
+
+## Supervised training
+
+These options are new, or differ from those above.
+
+{supervised}
+
+{supervised_tuning}
+
+{supervised_unsupported}
+
+{grpo_only}
 """
 
 STUB = """\
@@ -67,8 +80,29 @@ import dataclasses
 import os
 from typing import Any
 
+from zerodrift.options import Method, Settings
+
 @dataclasses.dataclass(init=False)
-class GRPOConfig:
+class TrainingConfig:
+{fields}
+    def __post_init__(self) -> None: ...
+    @property
+    def n_gpu(self) -> int: ...
+    def get_process_log_level(self) -> int: ...
+    def to_dict(self) -> dict[str, Any]: ...
+
+{configs}
+def method_of(kind: type[TrainingConfig]) -> Method: ...
+def settings_of(config: TrainingConfig) -> Settings: ...
+def is_option(name: str, method: Method) -> bool: ...
+def given_options(config: TrainingConfig) -> dict[str, Any]: ...
+def own_fields(kind: Any) -> dict[str, dataclasses.Field[Any]]: ...
+def frozen_copy(args: object, method: Method) -> TrainingConfig: ...
+"""
+
+CONFIG_STUB = """\
+@dataclasses.dataclass(init=False)
+class {name}(TrainingConfig):
 {fields}
     def __init__(
         self,
@@ -77,23 +111,14 @@ class GRPOConfig:
 {parameters}
         **other_trl_options: Any,
     ) -> None: ...
-    def __post_init__(self) -> None: ...
-    @property
-    def n_gpu(self) -> int: ...
-    def get_process_log_level(self) -> int: ...
-    def to_dict(self) -> dict[str, Any]: ...
-
-def is_option(name: str) -> bool: ...
-def given_options(config: GRPOConfig) -> dict[str, Any]: ...
-def own_fields(kind: Any) -> dict[str, dataclasses.Field[Any]]: ...
-def frozen_copy(args: object) -> GRPOConfig: ...
 """
 
+OURS = ("result", "layout", "reporting", "spelling")
 PYTHON_TYPES = {"bytes": "int | str", "dict": "dict[str, Any]", "bool|str": "bool | str"}
 
 
-def with_role(*roles: str) -> list[Option]:
-    return [option for option in all_options().values() if option.role in roles]
+def with_role(*roles: str, method: Method = "grpo") -> list[Option]:
+    return [option for option in all_options(method).values() if option.role in roles]
 
 
 def table(headings: list[str], rows: Iterable[list[str]]) -> str:
@@ -115,22 +140,39 @@ def described(option: Option) -> list[str]:
     return [f"`{option.name}`", kind, shown(option.default), option.help]
 
 
-def page() -> str:
-    tables = {
-        role: table(["Option", "Values", "Default", "Meaning"], map(described, with_role(role)))
-        for role in ("result", "layout", "reporting", "spelling")
-    }
-    tuning = [option.name for option in with_role("tuning")]
-    tuning += (f"{family}*" for family in trl.TUNING_FAMILIES)
+def options_table(options: Iterable[Option]) -> str:
+    return table(["Option", "Values", "Default", "Meaning"], map(described, options))
+
+
+def unsupported_table(options: Iterable[Option]) -> str:
     by_advice: dict[str, list[str]] = {}
-    for option in with_role("unsupported"):
+    for option in options:
         neutral = "" if option.default is None else f" ({shown(option.default)})"
         by_advice.setdefault(option.help, []).append(f"`{option.name}`{neutral}")
+    rows = ([", ".join(names), way] for way, names in by_advice.items())
+    return table(["Options", "Instead"], rows)
+
+
+def listing(names: Iterable[str], lead: str = "") -> str:
+    return textwrap.fill(lead + ", ".join(f"`{name}`" for name in sorted(names)), 100)
+
+
+def page() -> str:
+    def supervised(*roles: str) -> list[Option]:
+        return [o for o in with_role(*roles, method="sft") if o != all_options().get(o.name)]
+
+    tuning = [option.name for option in with_role("tuning")]
+    tuning += (f"{family}*" for family in trl.TUNING_FAMILIES)
     return PAGE.format(
-        **tables,
-        tuning=textwrap.fill(", ".join(f"`{name}`" for name in sorted(tuning)), 100),
-        unsupported=table(
-            ["Options", "Instead"], ([", ".join(names), way] for way, names in by_advice.items())
+        **{role: options_table(with_role(role)) for role in OURS},
+        tuning=listing(tuning),
+        unsupported=unsupported_table(with_role("unsupported")),
+        supervised=options_table(supervised(*OURS)),
+        supervised_tuning=listing((o.name for o in supervised("tuning")), "These have no effect: "),
+        supervised_unsupported=unsupported_table(supervised("unsupported")),
+        grpo_only=listing(
+            (o.name for o in with_role(*OURS) if o.name not in all_options("sft")),
+            "These belong to GRPO, and are refused: ",
         ),
     )
 
@@ -151,11 +193,22 @@ def parameter(option: Option) -> str:
 
 
 def stub() -> str:
-    options = with_role("result", "layout", "reporting", "spelling")
-    return STUB.format(
-        fields="\n".join(f"    {option.name}: {annotation(option)} = ..." for option in options),
-        parameters="\n".join(parameter(o) for o in options if o.name != "output_dir"),
+    def fields(method: Method) -> list[str]:
+        return [f"    {o.name}: {annotation(o)} = ..." for o in with_role(*OURS, method=method)]
+
+    shared = [line for line in fields("grpo") if line in fields("sft")]
+    methods: list[Method] = ["grpo", "sft"]
+    configs = (
+        CONFIG_STUB.format(
+            name=f"{method.upper()}Config",
+            fields="\n".join(line for line in fields(method) if line not in shared),
+            parameters="\n".join(
+                parameter(o) for o in with_role(*OURS, method=method) if o.name != "output_dir"
+            ),
+        )
+        for method in methods
     )
+    return STUB.format(fields="\n".join(shared), configs="\n".join(configs))
 
 
 def files() -> dict[Path, str]:

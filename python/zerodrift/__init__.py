@@ -10,7 +10,7 @@ from zerodrift import rewards
 from zerodrift.errors import DriftError, InputError, RunError
 
 if TYPE_CHECKING:
-    from zerodrift.config import GRPOConfig
+    from zerodrift.config import GRPOConfig, SFTConfig
     from zerodrift.mixture import DatasetMixtureConfig, get_dataset
     from zerodrift.script_arguments import (
         ModelConfig,
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         get_peft_config,
         get_quantization_config,
     )
+    from zerodrift.sft_trainer import SFTTrainer
     from zerodrift.trainer import GRPOTrainer
     from zerodrift.trl_parser import TrlParser
 
@@ -29,6 +30,8 @@ __all__ = [
     "InputError",
     "ModelConfig",
     "RunError",
+    "SFTConfig",
+    "SFTTrainer",
     "ScriptArguments",
     "TrlParser",
     "get_dataset",
@@ -43,6 +46,8 @@ _MODULES = {
     "get_dataset": "mixture",
     "GRPOConfig": "config",
     "GRPOTrainer": "trainer",
+    "SFTConfig": "config",
+    "SFTTrainer": "sft_trainer",
     "TrlParser": "trl_parser",
     **dict.fromkeys(
         ("ModelConfig", "ScriptArguments", "get_peft_config", "get_quantization_config"),

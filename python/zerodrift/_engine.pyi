@@ -2,7 +2,8 @@
 
 `options` is always a mapping of the engine's options (see `option_schema`); those left out take
 their defaults, and an unknown or invalid one raises `InputError`. A model's folder may also be an
-adapter's.
+adapter's. With `stop_strings`, the entry `token_texts` maps each id that may be part of one, as
+text, to the bytes that it spells, in hexadecimal.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,6 +14,9 @@ from numpy.typing import NDArray
 from typing_extensions import NotRequired
 
 NUMERICS_VERSION: int
+
+# A row to learn from: its ids, and for each a byte that is 1 if that token is a label.
+Example = tuple[NDArray[np.int32], bytes]
 
 class InputError(ValueError):
     """The user's input is at fault; the message names the cause."""
@@ -31,12 +35,13 @@ class OptionSpec(TypedDict):
     default: Any
     choices: list[str]
     defines_result: bool
+    grpo_only: bool  # supervised training, which `loss_type` chooses, refuses it
     help: str
 
 class Completion(TypedDict):
     ids: list[int]  # with the EOS, if it has one
     logprobs: list[float]
-    finished: bool  # it ended on an EOS, rather than at the length limit
+    finished: bool  # it ended on an EOS or a stop string, rather than at the length limit
 
 class Group(TypedDict):
     row: int
@@ -54,6 +59,11 @@ class Scores(TypedDict):
     rewards: dict[str, list[float | None]]  # by function name, in the order of `reward_weights`
     notes: NotRequired[list[dict[str, Any]]]  # more fields for each line of rollouts.jsonl
     metrics: NotRequired[dict[str, float]]  # more fields for metrics.jsonl
+
+class ScoredGroup(TypedDict):
+    step: int  # the updates before the first one on its batch
+    row: int
+    rewards: list[float | None]  # each completion's weighted sum
 
 class Outcome(TypedDict):
     step: int  # updates made, those before a resume included
@@ -98,6 +108,8 @@ class Policy:
         self, pairs: Sequence[tuple[Sequence[int], Sequence[int]]], options: Mapping[str, Any]
     ) -> list[list[float]]:
         """The learner's log-probs for each (prompt, completion)."""
+    def evaluate(self, examples: Sequence[Example], options: Mapping[str, Any]) -> dict[str, float]:
+        """`loss`, `entropy` and `mean_token_accuracy` over all labels, and `num_labels`."""
     def apply_weight_update(self, version: int, callback: Callable[[Weights], None]) -> None: ...
     def save(self, folder: str, dtype: str = "float32", merge: bool = False) -> None:
         """Writes config, weights and the tokenizer files that came with the model.
@@ -114,6 +126,7 @@ class Trainer:
         dataset_digest: str = "",
         tokenizer_folder: str = "",
         description: Mapping[str, str] = {},
+        examples: Sequence[Example] = [],
     ) -> None:
         """Plans memory, then loads the model.
 
@@ -121,7 +134,7 @@ class Trainer:
         stands for whatever else of the data decides the result; a resume refuses a change in it
         or in the prompts. Saved models take their tokenizer files from `tokenizer_folder`, or
         else from the model's. `description` goes into run.json, and a resume names what has
-        changed in it.
+        changed in it. Supervised training has `examples` in place of `prompts`.
         """
     @property
     def policy(self) -> Policy: ...
@@ -129,12 +142,14 @@ class Trainer:
     def total_steps(self) -> int: ...
     def train(
         self,
-        reward: Callable[[Rollout, int], Scores],
+        reward: Callable[[Rollout, int], Scores] | None,
         on_step: Callable[[dict[str, Any]], None],
         on_notice: Callable[[str], None],
         on_start: Callable[[int], None],
         on_save: Callable[[str], None],
         resume: bool | str = False,
+        hooks: Mapping[str, tuple[str, Callable[..., Any]]] = {},
+        best_step: Callable[[], int | None] | None = None,
     ) -> Outcome:
         """Runs the loop, and writes metrics.jsonl, rollouts.jsonl, checkpoints and final/.
 
@@ -145,11 +160,19 @@ class Trainer:
         If one of them raises, the run saves a checkpoint and raises the same exception. Before
         it returns or raises, `train` waits for a `reward` call in progress to end.
         `resume` is True for the newest checkpoint in `output_dir`, or a checkpoint's folder.
+
+        `hooks` has a name and a function for any of these, which the caller's thread calls:
+        `select_prompts(step, count, scored_groups)` returns rows; `advantage_func(rollout,
+        scored_groups)` returns an FP64 array for each completion; `loss_func(step, keywords)`
+        returns the loss and such arrays. Pruning spares the checkpoint of `best_step()`, and a
+        finished run ends with its weights.
         """
     def together(self, lead: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """Under mpirun, all ranks call it; rank 0 runs `lead`, and all get its result as JSON."""
     def request_stop(self) -> None:
         """Makes `train` save and return promptly. An exception from `reward` is then dropped."""
+    def request_finish(self) -> None:
+        """The same, but the run counts as finished, and writes final/."""
     def request_save(self) -> None:
         """Makes `train` save a checkpoint once the current step is done."""
 
@@ -168,13 +191,16 @@ def max_memory_bytes(options: Mapping[str, Any]) -> int | None: ...
 def numeric_match(completion: str, answer: str) -> bool:
     """Whether the completion's final answer equals the gold answer, as exact rationals."""
 
+def is_untrained_token(model_folder: str, token: int) -> bool:
+    """Whether the token's row of the head is all but zero, or all but a copy of another row."""
+
 def create_model(folder: str, config: Mapping[str, Any], seed: int) -> None:
     """Writes config.json and randomly initialised weights."""
 
 def plan(
     model_folder: str, options: Mapping[str, Any], prompt_length: int, ranks: int = 1
 ) -> dict[str, Any]:
-    """The memory plan, from config.json alone.
+    """The memory plan, from config.json alone. For supervised training, give the longest row.
 
     Keys: `parameters`, `trained_parameters`, `expert_slices`, `peak_bytes`, `limit_bytes`, `fits`,
     `parts` (name to bytes; they add up to the peak) and `choices` (name to value), all of
@@ -197,8 +223,8 @@ def verify(
 def diff(first_run: str, second_run: str) -> dict[str, Any]:
     """Where two runs part.
 
-    Keys: `steps_compared`, `step` (None if they agree), `what` ("prompts", "samples", "rewards"
-    or "weights"), `detail` (a sentence), `options` (name to its two values, for the
-    options, config keys and facts about the data that differ), `checkpoint_step` (the first
+    Keys: `steps_compared`, `step` (None if they agree), `what` ("prompts", "samples", "rewards",
+    "examples", "weights" or "fork"), `detail` (a sentence), `options` (name to its two values, for
+    the options, config keys and facts about the data that differ), `checkpoint_step` (the first
     checkpoint from `step` on that both have, or None) and `tensors` (the names that differ there).
     """

@@ -33,16 +33,23 @@ def chosen_template(settings: Settings) -> str | None:
     return read_text(Path(text).expanduser())
 
 
-def with_template(tokenizer: Tokenizer, template: str) -> Tokenizer:
-    """A copy of its files with this template alone, which are then the files that get saved."""
+def edited(tokenizer: Tokenizer, template: str | None, eos_token: str | None) -> Tokenizer:
+    """A copy of its files with this template alone, or this EOS. The copy is what gets saved."""
+    if eos_token is not None and tokenizer.token_id(eos_token) is None:
+        raise InputError(f"eos_token is {eos_token!r}, which is no token of the tokenizer")
     folder = Path(tempfile.mkdtemp(prefix="zerodrift-"))
     for name in TOKENIZER_FILES:
-        if "chat_template" not in name and (tokenizer.folder / name).exists():
+        if not (template and "chat_template" in name) and (tokenizer.folder / name).exists():
             shutil.copyfile(tokenizer.folder / name, folder / name)
-    config = read_object(folder / "tokenizer_config.json")
-    if config.pop("chat_template", None) is not None:
-        (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2))
-    (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
+    for path in (folder / "tokenizer_config.json", folder / "special_tokens_map.json"):
+        config = read_object(path)
+        changed = {k: v for k, v in config.items() if not (template and k == "chat_template")}
+        if eos_token is not None:
+            changed["eos_token"] = eos_token
+        if changed != config:
+            path.write_text(json.dumps(changed, indent=2))
+    if template:
+        (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
     copy = Tokenizer(folder, tokenizer.model_folder)
     weakref.finalize(copy, shutil.rmtree, folder, ignore_errors=True)
     return copy

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from zerodrift import _engine, worker
-from zerodrift.chat_template import chosen_template, end_of_turn, with_template
+from zerodrift.chat_template import chosen_template, edited, end_of_turn
 from zerodrift.data import Dataset
 from zerodrift.errors import InputError
 from zerodrift.hub import cached_model, resolve_model
@@ -20,6 +20,7 @@ from zerodrift.options import Settings
 from zerodrift.terminal import notice
 from zerodrift.text import Tokenizer
 from zerodrift.text.files import read_object
+from zerodrift.text.stop_strings import token_texts
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
@@ -66,8 +67,9 @@ class Model:
         else:
             load = partial(Tokenizer.load, model_folder=base or folder, lazy=not weights)
             tokenizer = load(folder) or (load(base) if base else None)
-        if tokenizer is not None and (template := chosen_template(settings)):
-            tokenizer = with_template(tokenizer, template)
+        template, eos_token = chosen_template(settings), settings.values.get("eos_token")
+        if tokenizer is not None and (template or eos_token is not None):
+            tokenizer = edited(tokenizer, template, eos_token)
         if tokenizer is not None and weights:
             if options.get("valid_vocab_size") is None:
                 # A later transformers may add a token that the files only name.
@@ -77,6 +79,10 @@ class Model:
             options.setdefault("eos_token_ids", list(tokenizer.eos_token_ids))
         model = cls(folder, tokenizer, options, config)
         model.check_ids(settings["eos_token_ids"], "eos_token_ids")
+        if weights and settings["stop_strings"]:
+            options["token_texts"] = token_texts(
+                settings["stop_strings"], model.require_tokenizer()
+            )
         return model
 
     @property
@@ -130,7 +136,11 @@ class Model:
 
         A base model's template may close a turn with a token that its files do not call an EOS.
         """
-        if "eos_token_ids" in settings.values or isinstance(dataset.rows[0]["prompt"], str):
+        plain = isinstance(dataset.rows[0]["prompt"], str)
+        return self if plain else self.for_conversations(settings)
+
+    def for_conversations(self, settings: Settings) -> Model:
+        if "eos_token_ids" in settings.values:
             return self
         closing = end_of_turn(self.require_tokenizer(), settings["chat_template_kwargs"] or {})
         ids = list(dict.fromkeys([*self.options.get("eos_token_ids", ()), *closing]))

@@ -1,4 +1,4 @@
-"""The dataclasses that TRL's scripts parse beside `GRPOConfig`, and their readers."""
+"""The dataclasses that TRL's scripts parse beside their config, and their readers."""
 
 import re
 from dataclasses import dataclass

@@ -8,7 +8,8 @@ import os
 from typing import Any
 
 from zerodrift import _engine, worker
-from zerodrift.data import Dataset, load_dataset
+from zerodrift.data import Dataset, Selection, load_dataset
+from zerodrift.data.columns import unpack
 from zerodrift.data.rows import TEMPLATE_COLUMNS
 from zerodrift.errors import InputError, RunError
 from zerodrift.memory import MIB, UNLIMITED, MemoryLimit
@@ -31,27 +32,27 @@ def path_of(source: Any) -> str | None:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else None
 
 
-def read_dataset(source: Any, settings: Settings) -> Dataset:
-    return _read(source, settings, settings["dataset_split"], settings["dataset_config"], False)
+def training_part(settings: Settings) -> Selection:
+    return Selection(settings["dataset_split"], settings["dataset_config"])
 
 
-def read_held_out(source: Any, settings: Settings, training_path: str | None) -> Dataset:
+def held_out_part(source: Any, settings: Settings, training_path: str | None) -> Selection:
     shared = training_path is not None and path_of(source) == training_path
     config = settings["eval_config"] or (settings["dataset_config"] if shared else None)
-    return _read(source, settings, settings["eval_split"], config, True)
+    return Selection(settings["eval_split"], config, held_out=True)
 
 
-def _read(
-    source: Any, settings: Settings, split: str | None, config: str | None, held_out: bool
-) -> Dataset:
+def read_dataset(source: Any, settings: Settings, part: Selection | None = None) -> Dataset:
+    """Unless `part` says otherwise, it reads the rows to train on."""
+    part = part or training_part(settings)
     dataset = load_dataset(
         source,
         prompt_column=settings["prompt_column"],
         answer_column=settings["answer_column"],
         system_prompt=settings["system_prompt"],
-        split=split,
-        config_name=config,
-        held_out=held_out,
+        split=part.split,
+        config_name=part.config_name,
+        held_out=part.held_out,
         memory=memory_limit(settings),
     )
     first = dataset.rows[0]
@@ -60,9 +61,14 @@ def _read(
         unused += [f"the column {name}" for name in TEMPLATE_COLUMNS if name in first]
         for name in unused:
             notice(f"{name} has no effect on plain prompts; see system_prompt")
-    elif first.get("tools") and "tools" not in dataset.template_variables(first, None):
-        notice("the column tools holds no list of JSON schemas, so the template does not get it")
+    else:
+        notice_unusable_tools(first)
     return dataset
+
+
+def notice_unusable_tools(row: dict[str, Any]) -> None:
+    if unpack(row.get("tools")) and "tools" not in Dataset.template_variables(row, None):
+        notice("the column tools holds no list of JSON schemas, so the template does not get it")
 
 
 def memory_limit(settings: Settings) -> MemoryLimit:
@@ -121,15 +127,15 @@ class Task:
         self._model = model
         self._settings = settings
         self._cancelled = False
-        self._rewards = RewardRunner(
+        self.rewards = RewardRunner(
             reward_funcs,
             dataset,
             model.require_tokenizer(),
             chat_template_kwargs=settings["chat_template_kwargs"],
             timeout=settings["reward_timeout"] or None,
         )
-        self._rewards.check()
-        self.reward_names = names = self._rewards.names
+        self.rewards.check()
+        self.reward_names = names = self.rewards.names
         self.weights: list[float] = settings["reward_weights"] or [1.0] * len(names)
         if len(self.weights) != len(names):
             raise InputError(
@@ -139,6 +145,10 @@ class Task:
         self.prompts = encode_prompts(dataset, model, settings)
         self.usable_rows = usable_rows(self.prompts, settings["max_prompt_length"])
         warn_past_context([self.prompts[row] for row in self.usable_rows], model, settings)
+
+    @property
+    def longest(self) -> int:
+        return max(len(self.prompts[row]) for row in self.usable_rows)
 
     def memory_options(self) -> dict[str, int]:
         """The engine's `max_memory`, less what the text of a batch takes beyond its plan.
@@ -167,12 +177,12 @@ class Task:
     def score(self, rollout: _engine.Rollout, trainer_state: object) -> _engine.Scores:
         if self._cancelled:
             raise RunError("scoring was cancelled")
-        return self._rewards(rollout, trainer_state)
+        return self.rewards(rollout, trainer_state)
 
     def cancel(self) -> None:
         """Fails the `score` in progress, and every later one until `reopen`."""
         self._cancelled = True
-        self._rewards.cancel()
+        self.rewards.cancel()
 
     def reopen(self) -> None:
         self._cancelled = False
@@ -189,5 +199,5 @@ class Task:
             **{name: str(value) for name, value in options.items() if value is not None},
             **self._model.description(),
             "reward_funcs": ", ".join(self.reward_names),
-            **{f"the code of {name}": code for name, code in self._rewards.fingerprints().items()},
+            **{f"the code of {name}": code for name, code in self.rewards.fingerprints().items()},
         }

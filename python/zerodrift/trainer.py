@@ -2,39 +2,17 @@
 
 from __future__ import annotations
 
-import os
-import shutil
-import tempfile
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from zerodrift import _engine
-from zerodrift.config import GRPOConfig, frozen_copy, given_options
-from zerodrift.errors import InputError
-from zerodrift.hub import check_push, push_checkpoint, push_folder
-from zerodrift.options import Settings, apply_peft_config, resolve
-from zerodrift.status import Display, displaying, phase
-from zerodrift.terminal import notice, occupy_closed_descriptors
-from zerodrift.training.cadence import Cadence
-from zerodrift.training.callbacks import Callbacks
-from zerodrift.training.evaluations import Evaluations, measure
-from zerodrift.training.inputs import Inputs
-from zerodrift.training.launchers import refuse_torch_launchers
-from zerodrift.training.progress import show_evaluation
-from zerodrift.training.ranks import delay_tracebacks, is_first_rank, together
-from zerodrift.training.refusals import check_assignment, refuse_arguments, refuse_overrides
-from zerodrift.training.session import Run, Session
-from zerodrift.training.sinks import choose_sinks
-from zerodrift.training.state import TrainerState, TrainOutput
-from zerodrift.training.trl_members import TrlMembers
+from zerodrift.config import GRPOConfig
+from zerodrift.training.base_trainer import BaseTrainer
+from zerodrift.training.grpo_inputs import GrpoInputs
 
-Reward = str | Callable[..., Any]
-StrPath = str | os.PathLike[str]
+Function = str | Callable[..., Any]
 
 
-class GRPOTrainer(TrlMembers):
+class GRPOTrainer(BaseTrainer[GRPOConfig]):
     """Trains `model` to raise the rewards of its completions.
 
     The model is a hub id, a folder, or a transformers or PEFT model, of which a copy is trained.
@@ -43,12 +21,17 @@ class GRPOTrainer(TrlMembers):
     dict of those.
     `processing_class` replaces the model's own tokenizer. `peft_config`, a `LoraConfig` or a dict
     of its fields, sets the `lora_*` options.
+
+    Three more functions, each optional, take over a part of GRPO; docs/objectives.md has examples.
+    `select_prompts(step, count, history)` returns row numbers. `advantage_func` gets `rewards` and
+    a reward's keywords. `loss_func` gets `logprobs`, `old_logprobs`, `ref_logprobs`, `advantages`
+    and `mask`, and returns the loss and its derivatives by `logprobs`.
     """
 
     def __init__(
         self,
         model: Any,
-        reward_funcs: Reward | Sequence[Reward],
+        reward_funcs: Function | Sequence[Function],
         args: GRPOConfig | None = None,
         train_dataset: Any = None,
         eval_dataset: Any = None,
@@ -56,223 +39,26 @@ class GRPOTrainer(TrlMembers):
         *,
         callbacks: Sequence[object] | None = None,
         peft_config: Any = None,
+        select_prompts: Function | None = None,
+        advantage_func: Function | None = None,
+        loss_func: Function | None = None,
         **unsupported: Any,
     ) -> None:
-        delay_tracebacks()
-        occupy_closed_descriptors()
-        refuse_torch_launchers()
-        refuse_overrides(type(self))
-        refuse_arguments(unsupported)
-        if train_dataset is None:
-            raise InputError("train_dataset is required")
-        self._configure(GRPOConfig() if args is None else args, peft_config)
-        settings = self._settings
-        if eval_dataset is None and (
-            settings["eval_strategy"] != "no" or settings["eval_on_start"]
-        ):
-            raise InputError(
-                "evaluation during training is asked for, but there is no eval_dataset"
-            )
-        if settings["push_to_hub"] and is_first_rank():
-            check_push(self.hub_model_id, **self._hub_access())
-        for text in settings.notices:
-            notice(text)
-
-        self._processing_class = processing_class
-        self._state = TrainerState()
-        self._session: Session | None = None
-        hooks = Callbacks(self._args, self._state, processing_class)
-        for callback in callbacks or ():
-            hooks.add(callback)
-        with self._displaying() as display:
-            self._inputs = inputs = Inputs(
-                model, processing_class, reward_funcs, train_dataset, settings
-            )
-            eval_tasks = {} if eval_dataset is None else inputs.eval_tasks(eval_dataset, settings)
-            inputs.warn_of_overlap(eval_tasks)
-            options = inputs.engine_options(self._folder)
-            summary = inputs.summary(options)
-            # In a pipe it waits for the run to start, or to be slow, so that a refusal is one line.
-            display.before_line = summary.show
-            if display.is_live:
-                summary.show()
-            engine = inputs.load_engine(options)
-        self._state.max_steps = engine.total_steps
-        self._run = Run(
-            engine=engine,
-            args=self._args,
-            task=inputs.task,
-            eval_tasks=eval_tasks,
-            cadence=Cadence(settings, engine.total_steps, inputs.epoch_steps),
-            state=self._state,
-            callbacks=hooks,
-            evaluations=Evaluations(),
-            folder=self._folder,
-            summary=summary,
-            publish=self._push_checkpoint,
-        )
-        if is_first_rank():
-            hooks.fire("on_init_end")
-
-    def _configure(self, args: object, peft_config: Any) -> None:
-        self._given_args = args
-        self._args = frozen_copy(args)
-        self._own_options = given_options(self._args)
-        if peft_config is not None:
-            apply_peft_config(peft_config, Settings(vars(self._args)))
-        self._settings = resolve(given_options(self._args))
-        _engine.check_options(self._settings.engine_options())
-        choose_sinks(self._args.report_to)
-        # Absolute, as a reward may change the working directory.
-        self._folder = Path(self._args.output_dir).absolute()
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        check_assignment(name)
-        super().__setattr__(name, value)
-
-    @property
-    def args(self) -> GRPOConfig:
-        """The options in force, which can no longer change."""
-        return self._args
-
-    @property
-    def state(self) -> TrainerState:
-        """`global_step`, `max_steps`, `epoch` and `log_history`."""
-        return self._state
-
-    @property
-    def processing_class(self) -> Any:
-        """What was passed under that name, or None."""
-        return self._processing_class
-
-    def add_callback(self, callback: object) -> None:
-        self._run.callbacks.add(callback)
-
-    def train(self, resume_from_checkpoint: bool | StrPath | None = None) -> TrainOutput:
-        """Runs to the last step and writes `final/`, or stops early and leaves a checkpoint.
-
-        `resume_from_checkpoint` is a checkpoint's folder, or True for the newest in `output_dir`.
-        SIGINT stops the run and raises `KeyboardInterrupt`; SIGTERM and SIGHUP, `SystemExit`.
-        """
-        if self._session is not None:
-            raise InputError("train() is already running")
-        if changed := _differences(given_options(frozen_copy(self._given_args)), self._own_options):
-            notice(f"changed after this trainer was built, and so not used: {', '.join(changed)}")
-        resume = resume_from_checkpoint
-        if resume is None:
-            resume = self._args.resume_from_checkpoint or False
-        source = resume if isinstance(resume, bool) else _expanded(resume)
-        fields = together(self._run.engine, "train", lambda: self._train(source)._asdict())
-        output = TrainOutput(**fields)
-        self._state.global_step = output.global_step
-        return output
-
-    def _train(self, resume: bool | str) -> TrainOutput:
-        self._session = Session(self._run, self.evaluate, resume)
-        try:
-            output = self._session.train()
-        finally:
-            self._session = None
-        if self._args.push_to_hub and not output.metrics["stopped"]:
-            self._push(self._folder / "final")
-        return output
-
-    def evaluate(self, eval_dataset: Any = None) -> dict[str, Any]:
-        """Mean reward and pass@k of the current weights. It changes nothing about training."""
-        return together(self._run.engine, "evaluate", lambda: self._measure(eval_dataset))
-
-    def _measure(self, eval_dataset: Any) -> dict[str, Any]:
-        own = eval_dataset is None
-        tasks = self._run.eval_tasks
-        if not own:  # The options that choose a part are about the trainer's own source.
-            whole = Settings(self._settings.values | {"eval_split": None, "eval_config": None})
-            tasks = self._inputs.eval_tasks(eval_dataset, whole)
-        if not tasks:
-            raise InputError("there is no eval_dataset; pass one to the trainer or to evaluate()")
-        group_size = self._args.num_generations_eval or self._args.num_generations
-        options = {**self._inputs.model.options, "num_generations": group_size}
-        kept = self._run.evaluations if own else None
-        with self._displaying():
-            metrics = measure(self._run.engine.policy, tasks, options, self._state, kept)
-        entry = {"step": self._state.global_step, **metrics}
-        if self._session is not None and self._session.journal is not None:
-            self._session.journal.log_evaluation(entry)
-        else:
-            show_evaluation(entry)
-            self._state.log_history.append(entry)
-        self._run.callbacks.fire("on_log", logs=entry)
-        self._run.callbacks.fire("on_evaluate", metrics=metrics)
-        return metrics
-
-    def save_model(self, output_dir: StrPath | None = None, *, merge: bool = False) -> None:
-        """Writes the current weights, in `save_dtype`, with the config and the tokenizer.
-
-        Adapters are written alone, as PEFT reads them, or with `merge` added into their base.
-        """
-        folder = str(self._folder) if output_dir is None else _expanded(output_dir)
-        with self._displaying():
-            self._run.engine.policy.save(folder, self._args.save_dtype, merge)
-
-    def push_to_hub(self, **model_card: Any) -> str:
-        """Uploads the current model to `hub_model_id`, and returns the repository's address.
-
-        The keywords of `create_model_card` make a card to go with it.
-        """
-        if "token" in model_card or "revision" in model_card:
-            raise InputError("push_to_hub() goes to the main branch, with the option hub_token")
-        card = {
-            k: model_card.pop(k) for k in ("model_name", "dataset_name", "tags") if k in model_card
+        hooks = {
+            "select_prompts": select_prompts,
+            "advantage_func": advantage_func,
+            "loss_func": loss_func,
         }
-        if model_card:
-            notice(f"push_to_hub() has no use for {', '.join(model_card)}")
-        if card:
-            self.create_model_card(**card)
-        pushed = together(self._run.engine, "push_to_hub", lambda: {"address": self._upload()})
-        return str(pushed["address"])
-
-    def _upload(self) -> str:
-        # Beside the run, where there is room for a model; it stays there if the upload fails.
-        self._folder.mkdir(parents=True, exist_ok=True)
-        folder = Path(tempfile.mkdtemp(prefix="upload-", dir=self._folder))
-        self.save_model(folder)
-        if self._card is not None:
-            shutil.copy(self._card, folder / "README.md")
-        address = self._push(folder)
-        shutil.rmtree(folder)
-        return address
-
-    def apply_weight_update(
-        self, version: int, callback: Callable[[_engine.Weights], None]
-    ) -> None:
-        """Lets `callback` edit the weights, as NumPy arrays by name, and publishes the result.
-
-        `version` must be above the live one. If the callback raises, nothing has changed.
-        """
-        self._run.engine.policy.apply_weight_update(version, callback)
-
-    def _displaying(self) -> AbstractContextManager[Display]:
-        return displaying(quiet=bool(self._args.disable_tqdm))
-
-    def _hub_access(self) -> dict[str, Any]:
-        return {"private": self._args.hub_private_repo, "token": self._args.hub_token}
-
-    def _push_checkpoint(self, folder: Path) -> None:
-        if self._args.push_to_hub:
-            with phase(f"uploading {folder.name}"):
-                push_checkpoint(
-                    folder, self.hub_model_id, self._args.hub_strategy, **self._hub_access()
-                )
-
-    def _push(self, folder: Path) -> str:
-        with self._displaying(), phase(f"uploading to {self.hub_model_id}"):
-            address = push_folder(folder, self.hub_model_id, **self._hub_access())
-        notice(f"the model is at {address}")
-        return address
-
-
-def _expanded(path: StrPath) -> str:
-    return str(Path(path).expanduser())
-
-
-def _differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
-    return [name for name in {**first, **second} if first.get(name) != second.get(name)]
+        super().__init__(
+            "grpo",
+            lambda settings: GrpoInputs(
+                model, processing_class, train_dataset, settings, reward_funcs, hooks
+            ),
+            args=GRPOConfig() if args is None else args,
+            train_dataset=train_dataset,
+            eval_dataset=eval_dataset,
+            processing_class=processing_class,
+            callbacks=callbacks,
+            peft_config=peft_config,
+            unsupported=unsupported,
+        )

@@ -10,19 +10,19 @@ from typing import Any
 
 from transformers import HfArgumentParser
 
-from zerodrift.config import GRPOConfig, is_option, own_fields
+from zerodrift.config import TrainingConfig, is_option, method_of, own_fields
 from zerodrift.errors import InputError
 from zerodrift.options import Option, all_options, find_option
 from zerodrift.options.flags import flag_shape, flag_value, read_recipe
 from zerodrift.terminal import notice
 
-_OPTION = "option:"  # Prefixes, in argparse's namespace, what goes to the GRPOConfig.
+_OPTION = "option:"  # Prefixes, in argparse's namespace, what goes to the config.
 
 
 class TrlParser(HfArgumentParser):  # type: ignore[misc]
     """Fills dataclasses from flags, and from the YAML file that `--config` names.
 
-    A name that both `GRPOConfig` and another of the dataclasses have, such as `lora_r`, goes to
+    A name that both the config and another of the dataclasses have, such as `lora_r`, goes to
     the other one, as it does in TRL.
     """
 
@@ -33,9 +33,11 @@ class TrlParser(HfArgumentParser):  # type: ignore[misc]
         plain = [_own_part(kind) if _is_config(kind) else kind for kind in self._types]
         super().__init__(plain, **{"allow_abbrev": False, **kwargs})
         self._taken = {field.name for kind in plain for field in dataclasses.fields(kind)}
-        self._has_config = any(map(_is_config, self._types))
+        configs = list(filter(_is_config, self._types))
+        self._has_config = bool(configs)
+        self._method = method_of(configs[0]) if configs else "grpo"
         self._from_file: dict[str, Any] = {}
-        for option in all_options().values():
+        for option in all_options(self._method).values():
             self._add_option(option)
 
     def parse_args_and_config(
@@ -66,7 +68,7 @@ class TrlParser(HfArgumentParser):  # type: ignore[misc]
             if name in actions:
                 actions[name].required = False
                 self.set_defaults(**{name: value})
-            elif self._has_config and is_option(name):
+            elif self._has_config and is_option(name, self._method):
                 self._from_file[name] = value
             else:
                 unknown += [f"--{name}", str(value)]
@@ -81,8 +83,8 @@ class TrlParser(HfArgumentParser):  # type: ignore[misc]
         words = sys.argv[1:] if args is None else list(args)
         for word in words:  # The members of a family, such as vllm_*, are in no table.
             name = word.partition("=")[0].removeprefix("--").replace("-", "_")
-            if word.startswith("--") and is_option(name):
-                self._add_option(find_option(name))
+            if word.startswith("--") and is_option(name, self._method):
+                self._add_option(find_option(name, self._method))
         *parsed, remaining = super().parse_args_into_dataclasses(words, True, **kwargs)
         if remaining and not return_remaining_strings:
             raise InputError(f"no dataclass takes the arguments {' '.join(remaining)}")
@@ -90,7 +92,7 @@ class TrlParser(HfArgumentParser):  # type: ignore[misc]
         rest = dict(vars(parsed.pop())) if len(parsed) > len(self._types) else {}
         options = dict(self._from_file)
         for key in [key for key in rest if key.startswith(_OPTION)]:
-            option = find_option(key.removeprefix(_OPTION))
+            option = find_option(key.removeprefix(_OPTION), self._method)
             options[option.name] = flag_value(option, rest.pop(key))
         return (
             *self._with_configs(parsed, options),
@@ -100,7 +102,9 @@ class TrlParser(HfArgumentParser):  # type: ignore[misc]
 
     def parse_dict(self, args: dict[str, Any], allow_extra_keys: bool = False) -> tuple[Any, ...]:
         """`parse_json_file` and `parse_yaml_file` come here too."""
-        ours = {n for n in args if self._has_config and is_option(n)} - self._declared()
+        ours = {
+            n for n in args if self._has_config and is_option(n, self._method)
+        } - self._declared()
         others = {name: value for name, value in args.items() if name not in ours}
         parsed = super().parse_dict(others, allow_extra_keys)
         return self._with_configs(parsed, {name: args[name] for name in args if name in ours})
@@ -135,11 +139,11 @@ class TrlParser(HfArgumentParser):  # type: ignore[misc]
 
 
 def _is_config(kind: type) -> bool:
-    return issubclass(kind, GRPOConfig)
+    return issubclass(kind, TrainingConfig)
 
 
 def _own_part(kind: type) -> Any:
-    """A dataclass of the fields that a subclass of `GRPOConfig` adds."""
+    """A dataclass of the fields that a subclass of a config adds."""
     fields = [field for field in own_fields(kind).values() if field.init]
     hints = typing.get_type_hints(kind) if fields else {}
     declared = [(field.name, hints[field.name], copy.copy(field)) for field in fields]

@@ -18,6 +18,7 @@
 #include "comm/communicator.h"
 #include "io/options_json.h"
 #include "model/storage.h"
+#include "model/untrained_token.h"
 #include "sequence/serialise.h"
 #include "zerodrift/numeric_reward.h"
 #include "zerodrift/trainer.h"
@@ -289,6 +290,8 @@ NB_MODULE(_engine, module) {
         without_gil([&] { create_model(folder, text, seed); });
       },
       "folder"_a, "config"_a, "seed"_a);
+  module.def("is_untrained_token", &is_untrained_token, "model_folder"_a, "token"_a,
+             nb::call_guard<nb::gil_scoped_release>());
   module.def("plan", &plan, "model_folder"_a, "options"_a, "prompt_length"_a, "ranks"_a = 1);
   module.def("activities", &activities);
   module.def("launched_rank", &launched_rank);

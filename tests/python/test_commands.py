@@ -78,7 +78,7 @@ def test_flags_are_read_by_their_options_type(words, options):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_command_has_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
-        main([command, "--help"])
+        main([*command.split(), "--help"])
     assert f"usage: zerodrift {command}" in capsys.readouterr().out
 
 

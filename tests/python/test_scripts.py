@@ -97,7 +97,7 @@ def test_a_subclass_keeps_its_constructor_its_setter_and_its_properties():
     class Both(Named, Doubling):
         pass
 
-    assert vars(frozen_copy(Both(seed=1))) == {"beta": 0.5, "seed": 2, "run_name": "seed-2"}
+    assert vars(frozen_copy(Both(seed=1), "grpo")) == {"beta": 0.5, "seed": 2, "run_name": "seed-2"}
 
 
 def test_a_trainers_config_can_seed_another(make_trainer):
@@ -248,11 +248,11 @@ def test_an_assignment_that_changes_nothing_is_announced_or_refused(make_trainer
     trainer = make_trainer()
     with pytest.raises(AttributeError, match="save_model"):
         trainer.model.eval()
-    ways = {"train_dataset": "new GRPOTrainer", "beta": "GRPOConfig", "temperature": "GRPOConfig"}
+    ways = {"train_dataset": "new trainer", "beta": "GRPOConfig", "temperature": "GRPOConfig"}
     for name, way in ways.items():
         setattr(trainer, name, 1)
         assert re.search(f"trainer.{name} has no effect.*{way}", capsys.readouterr().err)
-    for name, way in {"compute_loss": "loss_type", "args": "new GRPOTrainer"}.items():
+    for name, way in {"compute_loss": "loss_type", "args": "new trainer"}.items():
         with pytest.raises(InputError, match=f"trainer.{name} has no effect.*{way}"):
             setattr(trainer, name, 1)
     trainer.my_counter = 1
@@ -281,7 +281,7 @@ def test_a_model_card_leaves_a_users_readme_and_is_what_gets_uploaded(
 ):
     uploaded = []
     monkeypatch.setattr(
-        "zerodrift.trainer.push_folder",
+        "zerodrift.training.base_trainer.push_folder",
         lambda folder, *_, **__: uploaded.append((folder / "README.md").read_text()),
     )
     trainer = make_trainer()
@@ -316,12 +316,15 @@ def test_a_recipe_mixes_datasets_and_holds_some_rows_out(cli, model, prompt_rows
 
 def test_hub_strategy_is_given_each_checkpoint(make_trainer, monkeypatch):
     pushes = []
-    monkeypatch.setattr("zerodrift.trainer.check_push", lambda *_, **__: pushes.append("check"))
     monkeypatch.setattr(
-        "zerodrift.trainer.push_folder", lambda folder, *_, **__: pushes.append(folder.name)
+        "zerodrift.training.base_trainer.check_push", lambda *_, **__: pushes.append("check")
     )
     monkeypatch.setattr(
-        "zerodrift.trainer.push_checkpoint",
+        "zerodrift.training.base_trainer.push_folder",
+        lambda folder, *_, **__: pushes.append(folder.name),
+    )
+    monkeypatch.setattr(
+        "zerodrift.training.base_trainer.push_checkpoint",
         lambda folder, _, strategy, **__: pushes.append((folder.name, strategy)),
     )
     make_trainer(push_to_hub=True, hub_strategy="every_save", save_steps=2).train()

@@ -194,8 +194,8 @@ def test_the_final_model_is_pushed_and_a_stopped_one_is_not(make_trainer, monkey
         pushes.append(((folder / "model.safetensors").read_bytes(), repo_id, options))
         return repo_id
 
-    monkeypatch.setattr("zerodrift.trainer.push_folder", push_folder)
-    monkeypatch.setattr("zerodrift.trainer.check_push", lambda *_, **__: None)
+    monkeypatch.setattr("zerodrift.training.base_trainer.push_folder", push_folder)
+    monkeypatch.setattr("zerodrift.training.base_trainer.check_push", lambda *_, **__: None)
     options = {"push_to_hub": True, "hub_private_repo": True, "hub_token": "t"}
     make_trainer(stop_after_steps=1, **options).train()
     assert pushes == []

@@ -2,14 +2,15 @@
 
 import argparse
 import difflib
+import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from zerodrift import _engine
 from zerodrift.cli.commands import ALIASES, ARGUMENTS, COMMANDS, Command, Request, borrow_config
 from zerodrift.errors import InputError
-from zerodrift.options import Option, accept_all, all_options, find_option
+from zerodrift.options import Method, Option, accept_all, all_options, find_option
 from zerodrift.options.flags import flag_shape, flag_value, read_recipe
 from zerodrift.terminal import notice
 
@@ -33,27 +34,28 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(argv: Sequence[str]) -> Request:
-    name, words = _choose_command(argv), list(argv[1:])
-    command = COMMANDS[name]
+    name = _choose_command(argv)
+    command, words = COMMANDS[name], list(argv[len(name.split()) :])
+    find = functools.partial(_find, method=command.method)
     unknown: dict[str, None] = {}
     typed = {}  # Every flag gets a parser entry, if only to be refused for what it is.
     for index, word in enumerate(words):
         if (flag := _FLAG.match(word)) and flag[1] not in ("help", "config"):
             try:
-                option = _find(flag[1])
+                option = find(flag[1])
             except InputError:
                 unknown[flag[1]] = None
                 continue
             typed[option.name] = option
             words[index] = f"--{option.name}{word[flag.end(1) :]}"
-    accept_all(unknown, _find)  # It refuses them, in one message.
+    accept_all(unknown, find)  # It refuses them, in one message.
     flags = vars(_parser(name, command, typed).parse_args(words))
 
     folders = {folder: flags.pop(folder) for folder in command.folders}
-    values = _read_config(flags.pop("config")) if "config" in flags else {}
+    values = _read_config(flags.pop("config"), find) if "config" in flags else {}
     if command.shares_config:
         values = borrow_config(name, values, flags)
-    values |= accept_all({key: flag_value(typed[key], text) for key, text in flags.items()}, _find)
+    values |= accept_all({key: flag_value(typed[key], text) for key, text in flags.items()}, find)
 
     if values.get("bf16") and values.get("dtype") == "float32":
         # To `trl grpo` that means FP32 master weights under BF16 arithmetic, as `bf16` does here.
@@ -61,7 +63,7 @@ def parse(argv: Sequence[str]) -> Request:
 
     # A training run's file names that run's folder, which another command must not write into.
     borrowed = {"output_dir"} - flags.keys() if command.shares_config else set()
-    if unused := [key for key in values if key in borrowed or not _takes(command, _find(key))]:
+    if unused := [key for key in values if key in borrowed or not _takes(command, find(key))]:
         refused = [key for key in unused if key in ARGUMENTS and key in flags]
         if refused or not command.shares_config:
             raise InputError(f"{name} does not take {', '.join(refused or unused)}")
@@ -72,8 +74,9 @@ def parse(argv: Sequence[str]) -> Request:
 
 
 def _choose_command(argv: Sequence[str]) -> str:
-    if argv and argv[0] in COMMANDS:
-        return argv[0]
+    for name in (" ".join(argv[:2]), *argv[:1]):
+        if name in COMMANDS:
+            return name
     if argv and argv[0] == "--version":
         print(f"zerodrift {_package_version()} (numerics version {_engine.NUMERICS_VERSION})")
         raise SystemExit(0)
@@ -97,10 +100,10 @@ def _package_version() -> str:
         return "from a source tree"
 
 
-def _find(spelling: str) -> Option:
+def _find(spelling: str, method: Method) -> Option:
     name = spelling.replace("-", "_")
     name = ALIASES.get(name, name)
-    return ARGUMENTS.get(name) or find_option(name, [*ARGUMENTS, "config"])
+    return ARGUMENTS.get(name) or find_option(name, method, [*ARGUMENTS, "config"])
 
 
 def _takes(command: Command, option: Option) -> bool:
@@ -109,10 +112,10 @@ def _takes(command: Command, option: Option) -> bool:
     return command.uses is not None and command.uses(option)
 
 
-def _read_config(path: str) -> dict[str, Any]:
+def _read_config(path: str, find: Callable[[str], Option]) -> dict[str, Any]:
     values = read_recipe(path)
     try:
-        return accept_all(values, _find)
+        return accept_all(values, find)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
@@ -131,7 +134,7 @@ def _parser(name: str, command: Command, typed: Mapping[str, Option]) -> _Parser
             "--config", metavar="FILE", help="A YAML file of the same names; flags override it."
         )
     groups = {role: parser.add_argument_group(heading) for role, heading in _HEADINGS.items()}
-    for option in {**ARGUMENTS, **all_options(), **typed}.values():
+    for option in {**ARGUMENTS, **all_options(command.method), **typed}.values():
         listed = _takes(command, option) and option.role in groups
         if listed or option.name in typed:
             group = groups[option.role] if listed and option.name not in ARGUMENTS else parser

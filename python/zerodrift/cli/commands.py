@@ -8,7 +8,7 @@ from typing import Any
 
 from zerodrift import toy
 from zerodrift.errors import InputError
-from zerodrift.options import Option
+from zerodrift.options import Method, Option
 from zerodrift.status import displaying, phase
 
 # fmt: off
@@ -19,9 +19,13 @@ ARGUMENTS = {argument.name: argument for argument in (
     Option("datasets", "any", None,
            "A mixture in place of `dataset`: a list of `load_dataset`'s arguments, as in TRL."),
     Option("test_split_size", "any", None, "The share, or number, of its rows to hold out."),
-    Option("eval_dataset", "str", None, "Held-out prompts, in the same forms."),
+    Option("eval_dataset", "str", None, "Held-out rows, in the same forms."),
     Option("reward_funcs", "str", None, list=True,
            help="Built-in rewards by name, `file.py:function` or `module.function`."),
+    Option("select_prompts", "str", None, "A `file.py:function` that chooses each batch's rows."),
+    Option("advantage_func", "str", None, "A `file.py:function` from rewards to advantages."),
+    Option("loss_func", "str", None, "A `file.py:function` that gives the loss and its gradients."),
+    Option("formatting_func", "str", None, "A `file.py:function` that makes the text of a row."),
     Option("prompt", "str", None,
            "Text to continue. With `--system_prompt`, even an empty one, a user's message."),
     Option("checkpoint", "str", None, "Start from this checkpoint's folder."),
@@ -44,7 +48,7 @@ _SAMPLING = {
     *("seed", "num_generations", "max_completion_length", "ignore_eos", "eos_token_ids"),
     *("temperature", "top_k", "top_p", "min_p", "valid_vocab_size", "dtype", "bf16", "use_cpu"),
     *("prompt_column", "system_prompt", "chat_template_kwargs", "model_init_kwargs"),
-    *("chat_template", "disable_tqdm"),
+    *("chat_template", "disable_tqdm", "stop_strings"),
     *("dataset_config", "dataset_split", "model_revision", "torch_dtype"),
 }
 _REWARDING = {"answer_column", "reward_weights", "reward_timeout", "max_prompt_length"}
@@ -117,6 +121,7 @@ class Command:
     # Whether it takes a training run's config file, and passes over what it has no use for.
     shares_config: bool = False
     trains: bool = False
+    method: Method = "grpo"  # whose table of options it reads
 
     @property
     def shows_progress(self) -> bool:
@@ -124,7 +129,10 @@ class Command:
         return self.function.startswith(("inference:", "runs:verify"))
 
 
-_TRAINING = ("model", "dataset", *_MIXTURE, "reward_funcs", "eval_dataset")
+HOOKS = ("select_prompts", "advantage_func", "loss_func")
+_DATA = ("model", "dataset", *_MIXTURE, "eval_dataset")
+_TRAINING = (*_DATA, "reward_funcs", *HOOKS)
+_SUPERVISED = (*_DATA, "formatting_func")
 
 COMMANDS = {
     "demo": Command(
@@ -135,6 +143,14 @@ COMMANDS = {
         trains=True,
     ),
     "train": Command("Train a model by GRPO.", "training:train", _TRAINING, uses=_any, trains=True),
+    "sft": Command(
+        "Fine-tune a model on text, on prompts with their completions, or on conversations.",
+        "training:sft",
+        _SUPERVISED,
+        uses=_any,
+        trains=True,
+        method="sft",
+    ),
     "generate": Command(
         "Sample completions, and print a JSON line for each.",
         "inference:generate",
@@ -153,7 +169,7 @@ COMMANDS = {
     "eval": Command(
         "Measure mean reward and pass@k, with their standard errors.",
         "inference:evaluate",
-        _TRAINING,
+        (*_DATA, "reward_funcs"),
         uses=_affects_evaluation,
         shares_config=True,
     ),
@@ -168,6 +184,13 @@ COMMANDS = {
         "plan:plan",
         (*_TRAINING, "ranks", "json"),
         uses=_any,
+    ),
+    "plan sft": Command(
+        "The same, for `sft`.",
+        "plan:plan",
+        (*_SUPERVISED, "ranks", "json"),
+        uses=_any,
+        method="sft",
     ),
     "verify": Command(
         "Replay a run's steps, and confirm the digest of each.",
@@ -193,7 +216,7 @@ COMMANDS = {
 
 @dataclass(frozen=True)
 class Request:
-    """A command as the user typed it: its own arguments, and options of `GRPOConfig`."""
+    """A command as the user typed it: its own arguments, and options of a config."""
 
     name: str
     arguments: dict[str, Any]

@@ -17,10 +17,10 @@ from zerodrift.rewards.diagnosis import notice_empty_completions
 from zerodrift.task import (
     Task,
     encode_prompts,
+    held_out_part,
     memory_limit,
     path_of,
     read_dataset,
-    read_held_out,
     warn_past_context,
 )
 from zerodrift.terminal import json_line, notice
@@ -31,7 +31,7 @@ _ROWS_PER_SCORE = 64
 
 
 def settings_of(request: Request) -> Settings:
-    settings = resolve(request.options)
+    settings = resolve(request.options, request.command.method)
     _engine.check_options(settings.engine_options())
     for text in settings.notices:
         notice(text)
@@ -114,7 +114,8 @@ def evaluate(request: Request) -> None:
     settings.values.setdefault("num_generations", group_size)
     if request.arguments.get("eval_dataset") or settings["eval_split"] or settings["eval_config"]:
         source = request.arguments.get("eval_dataset") or request.require("dataset")
-        dataset = read_held_out(source, settings, path_of(request.arguments.get("dataset")))
+        part = held_out_part(source, settings, path_of(request.arguments.get("dataset")))
+        dataset = read_dataset(source, settings, part)
     else:
         dataset = read_dataset(request.require("dataset"), settings)
     model = Model.find(request.require("model"), settings).for_prompts(dataset, settings)

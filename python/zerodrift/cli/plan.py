@@ -8,16 +8,26 @@ from zerodrift.cli.inference import settings_of, with_mixture
 from zerodrift.errors import InputError
 from zerodrift.model import Model
 from zerodrift.options import Settings
-from zerodrift.task import encode_prompts, read_dataset, usable_rows
+from zerodrift.supervised import SupervisedTask, read_examples
+from zerodrift.task import encode_prompts, read_dataset, training_part, usable_rows
 from zerodrift.terminal import json_line
 
 
 def plan(request: Request) -> None:
     settings = settings_of(request)
     model = Model.find(request.require("model"), settings, weights=False)
-    length = _longest_prompt(with_mixture(request), model, settings)
+    request, options = with_mixture(request), model.options
+    if settings.method == "grpo":
+        length = _longest_prompt(request, model, settings)
+    elif (source := request.arguments.get("dataset")) is not None:
+        formatting_func = request.arguments.get("formatting_func")
+        rows, layout = read_examples(source, training_part(settings), settings, formatting_func)
+        task = SupervisedTask(rows, layout, model, settings)
+        length, options = task.longest, options | task.engine_options()
+    elif (length := settings["max_length"]) is None or settings["packing"]:
+        raise InputError("plan needs the rows' lengths: give --dataset")
     ranks = request.arguments.get("ranks", 1)
-    result = _engine.plan(str(model.folder), model.options, length, ranks)
+    result = _engine.plan(str(model.folder), options, length, ranks)
     print(json_line(result) if request.arguments.get("json") else _describe(result))
 
 

@@ -47,6 +47,8 @@ def _describe(result: dict[str, Any]) -> str:
     if result["step"] is None:
         shared = _steps(result["steps_compared"])
         lines = [f"The runs agree, bit for bit, over the {shared} that both have."]
+    elif result["what"] == "fork":
+        lines = [f"{result['detail'].capitalize()}."]
     else:
         lines = [
             f"The runs part at step {result['step']}, in their {result['what']}.",
@@ -57,6 +59,6 @@ def _describe(result: dict[str, Any]) -> str:
     if result["checkpoint_step"] is not None:
         lines.append(f"Tensors that differ in checkpoint-{result['checkpoint_step']}:")
         lines += (f"  {name}" for name in result["tensors"])
-    elif result["step"] is not None:
+    elif result["step"] is not None and result["what"] != "fork":
         lines.append("They share no checkpoint from that step on, so no tensors are compared.")
     return "\n".join(lines)

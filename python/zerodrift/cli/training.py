@@ -1,10 +1,12 @@
-"""`train`."""
+"""`train` and `sft`."""
 
 from pathlib import Path
+from typing import Any
 
-from zerodrift.cli.commands import Request
+from zerodrift.cli.commands import HOOKS, Request
 from zerodrift.cli.inference import with_mixture
-from zerodrift.config import GRPOConfig
+from zerodrift.config import GRPOConfig, SFTConfig, TrainingConfig
+from zerodrift.sft_trainer import SFTTrainer
 from zerodrift.terminal import json_line, unfailing_output
 from zerodrift.trainer import GRPOTrainer
 from zerodrift.training.ranks import is_first_rank
@@ -13,22 +15,39 @@ from zerodrift.training.ranks import is_first_rank
 def train(request: Request) -> None:
     args = GRPOConfig(**request.options)
     request = with_mixture(request)
-    eval_dataset = request.arguments.get("eval_dataset")
-    # As with `trl grpo`, evaluation takes the held-out split of a dataset that can have one.
-    source = request.arguments.get("dataset")
+    model, rewards = request.require("model"), request.require("reward_funcs")
+    hooks = {name: request.arguments.get(name) for name in HOOKS}
+    held_out = _eval_dataset(request, args)
+    _run(GRPOTrainer(model, rewards, args, request.require("dataset"), held_out, **hooks), held_out)
+
+
+def sft(request: Request) -> None:
+    args = SFTConfig(**request.options)
+    request = with_mixture(request)
+    held_out = _eval_dataset(request, args)
+    trainer = SFTTrainer(
+        request.require("model"),
+        args,
+        train_dataset=request.require("dataset"),
+        eval_dataset=held_out,
+        formatting_func=request.arguments.get("formatting_func"),
+    )
+    _run(trainer, held_out)
+
+
+def _eval_dataset(request: Request, args: TrainingConfig) -> Any:
+    """As in TRL, evaluation takes the held-out split of a dataset that can have one."""
+    given, source = request.arguments.get("eval_dataset"), request.arguments.get("dataset")
     has_splits = isinstance(source, str) and not Path(source).expanduser().is_file()
     evaluates = args.eval_strategy != "no" and has_splits
-    if eval_dataset is None and (args.eval_split is not None or evaluates):
-        eval_dataset = request.require("dataset")
-    trainer = GRPOTrainer(
-        request.require("model"),
-        request.require("reward_funcs"),
-        args,
-        request.require("dataset"),
-        eval_dataset,
-    )
+    if given is None and (args.eval_split is not None or evaluates):
+        return request.require("dataset")
+    return given
+
+
+def _run(trainer: GRPOTrainer | SFTTrainer, eval_dataset: Any) -> None:
     metrics = trainer.train().metrics
-    if eval_dataset is not None and args.eval_strategy == "no" and not metrics["stopped"]:
+    if eval_dataset is not None and trainer.args.eval_strategy == "no" and not metrics["stopped"]:
         metrics |= trainer.evaluate()
     if is_first_rank():
         with unfailing_output():  # The run is done and saved, whoever is left to read this.

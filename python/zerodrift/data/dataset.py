@@ -12,7 +12,7 @@ from typing import Any
 from zerodrift.data import columns
 from zerodrift.data.files import read_rows
 from zerodrift.data.json_file import rows_of_columns
-from zerodrift.data.prompts import Prompt, as_prompt
+from zerodrift.data.prompts import Prompt, as_prompt, refuse_images, with_system_prompt
 from zerodrift.data.rows import ROWS_PER_CHECK, Row, Rows, as_row, collect, excerpt, without_padding
 from zerodrift.data.selection import Selection
 from zerodrift.errors import InputError
@@ -64,15 +64,8 @@ def load_dataset(
     With a `system_prompt`, a plain prompt becomes a user message, and a conversation that has no
     system message gets this one. An empty one makes the user message alone.
     """
-    selection = Selection(split, config_name, held_out)
-    if isinstance(source, (str, os.PathLike)):
-        names = [name for name in (prompt_column, answer_column) if name]
-        raw = read_rows(source, selection, names, memory)
-    elif isinstance(source, Rows):
-        raw = Rows(list(source.rows), source.places)
-    else:
-        raw = _rows_in_memory(source, selection, memory)
-
+    named = [name for name in (prompt_column, answer_column) if name]
+    raw = rows_of(source, Selection(split, config_name, held_out), named, memory)
     rows, answer_was_named = raw.rows, answer_column is not None
     prompt_column = prompt_column or columns.find_prompt_column(rows, raw.locate(0))
     answer_column = answer_column or columns.find_answer_column(rows)
@@ -101,6 +94,15 @@ def load_dataset(
             "needs that text, put the whole question in a column 'prompt'."
         )
     return Dataset(rows, raw.places, _digest(rows), answer_was_named)
+
+
+def rows_of(source: Any, selection: Selection, names: list[str], memory: MemoryLimit) -> Rows:
+    """The rows of any source, as they are written. `names` are columns that it should have."""
+    if isinstance(source, (str, os.PathLike)):
+        return read_rows(source, selection, names, memory)
+    if isinstance(source, Rows):
+        return Rows(list(source.rows), source.places)
+    return _rows_in_memory(source, selection, memory)
 
 
 def holds_several(source: Any) -> bool:
@@ -134,23 +136,14 @@ def _rows_in_memory(source: Any, selection: Selection, memory: MemoryLimit) -> R
 
 
 def _prompt_of(cells: Row, column: str, system_prompt: str | None, place: str) -> Prompt:
-    for name in ("image", "images"):
-        if isinstance(image := cells.get(name), (list, dict)) and not image:
-            continue
-        if image is not None:
-            raise InputError(f"{place}: images are not supported; remove the column {name!r}")
+    refuse_images(cells, place)
     prompt = as_prompt(columns.require(cells, column, place), place)
     if column == "messages" and columns.is_finished(prompt):
         raise InputError(
             f"{place}: 'messages' ends with the assistant's reply, which would give the answer "
             "away; put the messages before it in a column 'prompt'"
         )
-    if system_prompt is None:
-        return prompt
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    if system_prompt and messages[0]["role"] != "system":
-        return [{"role": "system", "content": system_prompt}, *messages]
-    return messages
+    return with_system_prompt(prompt, system_prompt)
 
 
 def _digest(rows: list[Row]) -> str:

@@ -10,7 +10,7 @@ from zerodrift.errors import InputError
 
 Prompt = str | list[dict[str, Any]]
 
-_STARTS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+STARTS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
 class JoinedParts(str):
@@ -23,12 +23,12 @@ def as_prompt(value: Any, place: str) -> Prompt:
     """Checks that a cell is text or a conversation in text."""
     if hasattr(value, "tolist"):
         value = value.tolist()
-    if isinstance(value, str) and _STARTS_AS_MESSAGES.match(value):
+    if isinstance(value, str) and STARTS_AS_MESSAGES.match(value):
         value = unpack(value)
     if isinstance(value, str) and value.strip():
-        return _checked_text(value, place)
+        return checked_text(value, place)
     if isinstance(value, (list, tuple)):
-        messages = [_as_message(message, place) for message in value]
+        messages = [as_message(message, place) for message in value]
         if any(message.get("content", "").strip() for message in messages):
             return messages
     if value is None or isinstance(value, (str, list, tuple)):
@@ -38,7 +38,25 @@ def as_prompt(value: Any, place: str) -> Prompt:
     )
 
 
-def _as_message(message: Any, place: str) -> dict[str, Any]:
+def with_system_prompt(prompt: Prompt, system_prompt: str | None) -> Prompt:
+    """Any system prompt, even an empty one, makes a conversation of a plain prompt."""
+    if system_prompt is None:
+        return prompt
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if system_prompt and messages[0]["role"] != "system":
+        return [{"role": "system", "content": system_prompt}, *messages]
+    return messages
+
+
+def refuse_images(cells: Mapping[str, Any], place: str) -> None:
+    for name in ("image", "images"):
+        if isinstance(image := cells.get(name), (list, dict)) and not image:
+            continue
+        if image is not None:
+            raise InputError(f"{place}: images are not supported; remove the column {name!r}")
+
+
+def as_message(message: Any, place: str) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InputError(f"{place}: a message needs a role and content; found {excerpt(message)}")
     content = message.get("content")
@@ -51,7 +69,7 @@ def _as_message(message: Any, place: str) -> dict[str, Any]:
     fields = {key: value for key, value in message.items() if value is not None}
     # A template compares roles exactly, and may drop a message from "User" without a word.
     role = fields.pop("role").strip().lower()
-    text = {} if content is None else {"content": _checked_text(content, place)}
+    text = {} if content is None else {"content": checked_text(content, place)}
     return {"role": role, **fields, **text}
 
 
@@ -61,11 +79,11 @@ def _text_of_part(part: Any, place: str) -> str:
     raise InputError(f"{place}: images and other media are not supported; found {excerpt(part)}")
 
 
-def _checked_text(text: str, place: str) -> str:
+def checked_text(text: str, place: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise InputError(
-            f"{place}: the prompt holds half a character, {text[error.start]!a}"
+            f"{place}: the text holds half a character, {text[error.start]!a}"
         ) from None
     return text

@@ -11,6 +11,8 @@ from typing import Any, Literal
 
 from zerodrift.errors import InputError
 
+Method = Literal["grpo", "sft"]  # Each way of training has a table of options of its own.
+
 Type = Literal["bool", "int", "float", "str", "bytes", "dict", "bool|str", "any"]
 
 Role = Literal[
@@ -31,7 +33,14 @@ _EXPECTED: dict[Type, str] = {
     "dict": "a mapping (in a flag, a JSON object)",
     "bool|str": "true, false or text",
 }
-_PATHS = {"output_dir", "logging_dir", "resume_from_checkpoint", "checkpoint", "output"}
+_PATHS = {
+    "output_dir",
+    "logging_dir",
+    "resume_from_checkpoint",
+    "checkpoint",
+    "output",
+    "fork_from",
+}
 _BOOLEANS = {"true": True, "false": False}
 
 

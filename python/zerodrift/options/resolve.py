@@ -9,8 +9,9 @@ from typing import Any
 from zerodrift.errors import InputError
 from zerodrift.options import trl
 from zerodrift.options.batches import translate_batch
-from zerodrift.options.option import Option
+from zerodrift.options.option import Method, Option
 from zerodrift.options.schedules import translate_schedule
+from zerodrift.options.sft import translate_supervised
 from zerodrift.options.table import all_options, find_option
 
 _MODEL_TUNING = (
@@ -28,14 +29,21 @@ class Settings:
     """Options under our own names: those given, and those that follow from TRL's spellings."""
 
     values: dict[str, Any]
+    method: Method = "grpo"
     notices: list[str] = field(default_factory=list)
     tuning: list[str] = field(default_factory=list)  # what was given and has nothing to act on
 
     def __getitem__(self, name: str) -> Any:
-        return self.values[name] if name in self.values else all_options()[name].default
+        """Code that serves both methods may read an option of GRPO's alone, as its default."""
+        if name in self.values:
+            return self.values[name]
+        return (all_options(self.method).get(name) or all_options()[name]).default
 
     def engine_options(self) -> dict[str, Any]:
-        return {name: value for name, value in self.values.items() if find_option(name).engine}
+        options = {n: v for n, v in self.values.items() if find_option(n, self.method).engine}
+        if options.get("router_aux_loss_coef", 0) is None:  # It is for the model's config to say.
+            del options["router_aux_loss_coef"]
+        return options
 
     def derive(self, name: str, value: Any, source: str) -> None:
         """Sets an option that `source` implies, unless the user has said otherwise."""
@@ -68,20 +76,22 @@ def accept_all(
     return accepted
 
 
-def resolve(given: Mapping[str, Any], *, partly: bool = False) -> Settings:
+def resolve(given: Mapping[str, Any], method: Method = "grpo", *, partly: bool = False) -> Settings:
     """`given` holds values that have passed their own checks; this relates them to each other.
 
     With `partly`, options that contradict each other stay as they are, and the rest are resolved.
     """
-    settings = Settings(dict(given), tuning=[n for n in given if find_option(n).role == "tuning"])
+    idle = [name for name in given if find_option(name, method).role == "tuning"]
+    settings = Settings(dict(given), method, tuning=idle)
     for step in (
         _read_model_init_kwargs,
-        translate_batch,
+        translate_batch if method == "grpo" else translate_supervised,
         translate_schedule,
         _note_optimizer,
         _translate_renamed,
         _translate_use_peft,
         _settle_strategies,
+        _settle_best,
     ):
         with contextlib.suppress(InputError) if partly else contextlib.nullcontext():
             step(settings)
@@ -175,3 +185,19 @@ def _settle_strategies(settings: Settings) -> None:
             raise InputError(f"{kind}_steps must be whole, or a fraction below 1, not {steps:g}")
         if steps is not None and strategy != "steps":
             settings.notices.append(f"{kind}_steps has no effect: {kind}_strategy is {strategy!r}")
+
+
+def _settle_best(settings: Settings) -> None:
+    users = [
+        name for name in ("load_best_model_at_end", "early_stopping_patience") if settings[name]
+    ]
+    users += ["save_strategy='best'"] * (settings["save_strategy"] == "best")
+    if users and settings["metric_for_best_model"] is None:
+        settings.values["metric_for_best_model"] = "loss" if settings.method == "sft" else "reward"
+    if (metric := settings["metric_for_best_model"]) is None:
+        if settings["greater_is_better"] is not None:
+            settings.notices.append("greater_is_better has no effect without metric_for_best_model")
+    elif settings["greater_is_better"] is None:
+        settings.values["greater_is_better"] = not metric.endswith("loss")
+    if users and settings["eval_strategy"] == "no":
+        raise InputError(f"{users[0]} needs evaluations; set eval_strategy or eval_steps")

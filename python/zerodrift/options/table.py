@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import cache
 
 from zerodrift import _engine
 from zerodrift.errors import InputError
-from zerodrift.options import trl
-from zerodrift.options.option import Option
+from zerodrift.options import sft, trl
+from zerodrift.options.option import Method, Option
+
+COMMAND_OF: dict[Method, str] = {"grpo": "train", "sft": "sft"}
 
 # fmt: off
 _PACKAGE_OPTIONS = (
@@ -32,8 +35,9 @@ _PACKAGE_OPTIONS = (
 
     Option("resume_from_checkpoint", "bool|str", None, role="layout",
            help="A checkpoint's folder, or true for the newest checkpoint in `output_dir`."),
-    Option("save_strategy", "str", "steps", role="layout", choices=("steps", "epoch", "no"),
-           help="Save a checkpoint every `save_steps`, after each epoch, or only on a stop."),
+    Option("save_strategy", "str", "steps", role="layout", choices=("steps", "epoch", "best", "no"),
+           help="Save a checkpoint every `save_steps`, after each epoch, after each evaluation "
+                "that is the best so far, or only on a stop."),
     Option("reward_timeout", "float", 600.0, role="layout", optional=True, minimum=0,
            help="Seconds that a reward function may take on one batch before the run stops; "
                 "0 sets no limit."),
@@ -80,6 +84,15 @@ _PACKAGE_OPTIONS = (
                 "come from one source."),
     Option("num_generations_eval", "int", None, minimum=1,
            help="Completions per prompt in an evaluation. Unset means `num_generations`."),
+    Option("load_best_model_at_end", "bool", False,
+           help="Keep the checkpoint of the best evaluation, and end the run with its weights."),
+    Option("metric_for_best_model", "str", None,
+           help="The figure that decides which is best. Unset means `reward`, or in supervised "
+                "training `loss`."),
+    Option("greater_is_better", "bool", None,
+           help="Unset means yes, unless that figure's name ends in `loss`."),
+    Option("early_stopping_patience", "int", None, minimum=1,
+           help="End the run after this many evaluations in a row that are not the best."),
 
     Option("push_to_hub", "bool", False,
            help="Upload the final model to the Hugging Face Hub."),
@@ -112,20 +125,32 @@ def _from_engine(spec: _engine.OptionSpec) -> Option:
 
 
 @cache
-def all_options() -> Mapping[str, Option]:
+def all_options(method: Method = "grpo") -> Mapping[str, Option]:
     """By name. An option that the engine gains takes the place of TRL's entry of that name."""
+    schema = [s for s in _engine.option_schema() if method == "grpo" or not s["grpo_only"]]
     table: dict[str, Option] = {}
-    for option in (*map(_from_engine, _engine.option_schema()), *_PACKAGE_OPTIONS, *trl.OPTIONS):
+    for option in (*map(_from_engine, schema), *_PACKAGE_OPTIONS, *trl.OPTIONS):
         table.setdefault(option.name, option)
-    return table
+    if method == "sft":
+        return sft.supervised_table(table)
+    losses = tuple(name for name in table["loss_type"].choices if name not in sft.LOSSES)
+    return table | {"loss_type": replace(table["loss_type"], choices=losses)}
 
 
-def find_option(name: str, other_names: Iterable[str] = ()) -> Option:
+def find_option(name: str, method: Method = "grpo", other_names: Iterable[str] = ()) -> Option:
     """Refuses an unknown name with the nearest valid one, which may be among `other_names`."""
-    table = all_options()
+    table = all_options(method)
     if option := table.get(name) or trl.match_family(name):
         return option
+    for other, command in COMMAND_OF.items():
+        if name in all_options(other):
+            raise InputError(
+                f"{name} is an option of {other.upper()}Config and `zerodrift {command}`, and has "
+                f"no meaning in {method.upper()}"
+            )
     valid = [option.name for option in table.values() if option.role != "unsupported"]
     nearest = difflib.get_close_matches(name.lower(), [*valid, *other_names], n=1)
-    hint = f"Did you mean {nearest[0]}?" if nearest else "`zerodrift train --help` lists them all."
-    raise InputError(f"unknown option {name}. {hint}")
+    listing = f"`zerodrift {COMMAND_OF[method]} --help` lists them all."
+    raise InputError(
+        f"unknown option {name}. {f'Did you mean {nearest[0]}?' if nearest else listing}"
+    )

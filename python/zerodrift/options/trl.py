@@ -96,11 +96,6 @@ _UNSUPPORTED: dict[str, dict[str, Any]] = {
     "A callback can keep its own state from on_save.": {
         "restore_callback_states_from_checkpoint": False
     },
-    "Pick a checkpoint from eval.jsonl; each one loads as a model.": {
-        "load_best_model_at_end": False,
-        "metric_for_best_model": None,
-        "greater_is_better": None,
-    },
     "Set control.should_evaluate from a callback.": {"eval_delay": 0},
     "Uploads go to the main branch.": {"hub_revision": None},
     "Every completion is in rollouts.jsonl.": {
@@ -117,13 +112,13 @@ _MAY_BE_LEFT_EMPTY = """
     delta off_policy_mask_threshold sapo_temperature_pos sapo_temperature_neg vespo_k_pos
     vespo_lambda_pos vespo_k_neg vespo_lambda_neg top_entropy_quantile use_adaptive_entropy
     entropy_target entropy_coef_delta entropy_coef_min entropy_coef_max sync_ref_model
-    ref_model_sync_steps ref_model_mixup_alpha
+    ref_model_sync_steps ref_model_mixup_alpha load_best_model_at_end metric_for_best_model
+    greater_is_better
 """
 
 # Values of supported options that deserve more than a list of the valid ones.
 REFUSED_VALUES = {
     ("dtype", "auto"): "Leave it unset for float32, or use bfloat16.",
-    ("save_strategy", "best"): "Use steps or epoch, and pick a checkpoint from eval.jsonl.",
 }
 
 # What TRL also accepts for an option of ours, and what it means here.
@@ -132,6 +127,10 @@ SYNONYMS: dict[str, list[tuple[Any, Any]]] = {
     "sync_ref_model": [("0", False)],
     "use_adaptive_entropy": [("0", False)],
     "multi_objective_aggregation": [(word, "sum_then_normalize") for word in ("none", "null")],
+    "load_best_model_at_end": [("0", False)],
+    "metric_for_best_model": [("none", None), ("null", None)],
+    "loss_type": [("chunked_nll", "nll")],
+    "stop_strings": [(None, [])],
     "top_k": [(None, 0), (-1, 0)],
     "reward_weights": [(None, [])],
     "lora_target_modules": [(None, [])],
@@ -170,7 +169,7 @@ def accept(option: Option, value: Any) -> Any:
         return option.default
     word = value.lower() if isinstance(value, str) else value
     for theirs, ours in SYNONYMS.get(name, []):
-        if type(word) is type(theirs) and word == theirs:
+        if type(word) is type(theirs) and word == theirs and not (word is None and option.nullable):
             value = ours
     value = option.check(value)
     if name == "optim" and not re.fullmatch(r"(paged_)?adamw(_\w+)?", value):

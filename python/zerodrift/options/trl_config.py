@@ -1,10 +1,11 @@
-"""TRL's own `GRPOConfig` object as options of ours. It is read by its fields, with no import."""
+"""A config object of TRL's own as options of ours. It is read by its fields, with no import."""
 
 import dataclasses
 import enum
 from typing import Any
 
 from zerodrift.errors import InputError
+from zerodrift.options.option import Method
 from zerodrift.options.table import all_options
 
 # What TRL fills in for its own engine, whatever the script said.
@@ -14,21 +15,22 @@ _FILLED_IN = {
 }
 
 
-def options_of(config: Any) -> dict[str, Any]:
+def options_of(config: Any, method: Method) -> dict[str, Any]:
     """The options that differ from TRL's defaults."""
-    kinds = [kind for kind in type(config).__mro__ if kind.__name__ == "GRPOConfig"]
+    wanted = f"{method.upper()}Config"
+    kinds = [kind for kind in type(config).__mro__ if kind.__name__ == wanted]
     theirs = next((kind for kind in kinds if kind.__module__.startswith("trl.")), None)
     if theirs is None:
         kind = type(config)
         raise InputError(
-            f"args must be zerodrift's GRPOConfig or TRL's, not {kind.__module__}.{kind.__name__}"
+            f"args must be zerodrift's {wanted} or TRL's, not {kind.__module__}.{kind.__name__}"
         )
     defaults = {field.name: _default(field) for field in dataclasses.fields(theirs)}
     options = {}
     for field in dataclasses.fields(config):
         name, value = field.name, _plain(getattr(config, field.name, None))
         # A subclass's own fields are its script's business, unless they name an option.
-        known = name in defaults or name in all_options()
+        known = name in defaults or name in all_options(method)
         if known and field.init and name not in _FILLED_IN and value != defaults.get(name):
             options[name] = value
     if not options.get("disable_tqdm"):  # TRL turns None into False.

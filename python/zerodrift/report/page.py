@@ -27,7 +27,9 @@ _TRAINING_CHARTS = {
     "Drift between sampler and learner": "sampling/sampling_logp_difference/(max)",
     "Policy lag": "policy_lag",
     "KL to the reference": "kl",
-    "Loss": "loss",
+    "Loss": "loss|eval_loss",
+    "Token accuracy": "(?:eval_)?mean_token_accuracy",
+    "Batches sampled to fill one": "dynamic_sampling/(tries)",
     "Gradient norm": "grad_norm",
     "Learning rate": "learning_rate",
     "Seconds per step": "step_time",
@@ -82,7 +84,7 @@ def _body(folder: Path) -> str:
     even_share = "Tokens per expert, as a multiple of an even share of its layer's."
     return "".join(
         [
-            _summary(log, series.get("eval_reward")),
+            _summary(log, series),
             _section("Training", "charts", _charts(_TRAINING_CHARTS, series), long_run),
             _section("Router", "charts", _charts(_ROUTER_CHARTS, series)),
             _section("Expert load", "maps", expert_maps(folder / "experts.jsonl"), even_share),
@@ -109,14 +111,15 @@ def _charts(charts: dict[str, str], series: dict[str, Series]) -> str:
     return "".join(figures)
 
 
-def _summary(log: Log, evaluation: Series | None) -> str:
+def _summary(log: Log, series: dict[str, Series]) -> str:
     facts = {"Steps": f"{log.series['step'].values[-1]:,.0f}"}
-    if reward := log.series.get("reward"):
-        count = max(len(reward.values) // 10, 1)
-        start, end = sum(reward.values[:count]) / count, sum(reward.values[-count:]) / count
-        facts["Reward, first and last tenth"] = _change(start, end)
-    if evaluation:
-        facts["Held-out reward"] = _change(evaluation.values[0], evaluation.values[-1])
+    name = "reward" if "reward" in series else "loss"
+    if training := series.get(name):
+        count = max(len(training.values) // 10, 1)
+        start, end = sum(training.values[:count]) / count, sum(training.values[-count:]) / count
+        facts[f"{name.capitalize()}, first and last tenth"] = _change(start, end)
+    if held_out := series.get(f"eval_{name}"):
+        facts[f"Held-out {name}"] = _change(held_out.values[0], held_out.values[-1])
     if drift := log.series.get(_DRIFT):
         facts["Largest drift"] = format_number(max(drift.values))
     if seconds := log.series.get("step_time"):
@@ -146,6 +149,8 @@ def _settings(description: Record) -> str:
 
 def _flatten(record: Record, prefix: str = "") -> Iterator[tuple[str, str]]:
     for key, value in record.items():
+        if key == "token_texts":  # a table for the engine, which follows from stop_strings
+            continue
         if isinstance(value, dict):
             yield from _flatten(value, f"{prefix}{key}.")
         else:

@@ -50,6 +50,23 @@ def load_reward(spec: str | RewardFunction) -> RewardFunction:
     return function
 
 
+def load_function(spec: str | Callable[..., Any], role: str) -> Callable[..., Any]:
+    """The same for the user's other functions, of which none is built in."""
+    function: Any = spec
+    if isinstance(spec, str):
+        file, _, name = spec.rpartition(":")
+        if file.endswith(".py"):
+            function = _from_file(file, name, role)
+        elif "." in spec and not spec.endswith(".py"):
+            module, _, name = spec.rpartition(".")
+            function = _from_module(module, name, role)
+    if not callable(function):
+        raise InputError(
+            f"{role} must be a function, file.py:function or module.function, not {spec!r}"
+        )
+    return function  # type: ignore[no-any-return]
+
+
 def name_of(function: RewardFunction) -> str:
     while isinstance(function, functools.partial) and not hasattr(function, "__name__"):
         function = function.func
@@ -107,7 +124,7 @@ def _needs_arguments(factory: str) -> InputError:
     )
 
 
-def _from_module(module_name: str, name: str) -> Any:
+def _from_module(module_name: str, name: str, role: str = "reward") -> Any:
     """As with `trl grpo`, the module may lie in the working directory."""
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)
@@ -115,13 +132,13 @@ def _from_module(module_name: str, name: str) -> Any:
         module = importlib.import_module(module_name)
     except (Exception, SystemExit) as error:
         raise InputError(
-            f"the reward {module_name}.{name} failed to load: {type(error).__name__}: {error}"
+            f"the {role} {module_name}.{name} failed to load: {type(error).__name__}: {error}"
         ) from error
     return _member(module, name, module_name)
 
 
-def _from_file(file: str, name: str) -> Any:
-    return _member(_import_file(Path(file).expanduser()), name, file)
+def _from_file(file: str, name: str, role: str = "reward") -> Any:
+    return _member(_import_file(Path(file).expanduser(), role), name, file)
 
 
 def _member(module: ModuleType, name: str, source: str) -> Any:
@@ -131,10 +148,10 @@ def _member(module: ModuleType, name: str, source: str) -> Any:
     return getattr(module, name)
 
 
-def _import_file(path: Path) -> ModuleType:
+def _import_file(path: Path, role: str) -> ModuleType:
     """Runs the file once, however many functions are taken from it."""
     if not path.is_file():
-        raise InputError(f"the reward file {path} does not exist")
+        raise InputError(f"the {role} file {path} does not exist")
     location = path.resolve()
     try:
         return importlib.import_module(files.module_name(location))

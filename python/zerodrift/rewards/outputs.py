@@ -11,7 +11,7 @@ from zerodrift.errors import RunError
 _ROLLOUT_FIELDS = {
     *("step", "policy_version", "row", "prompt", "prompt_ids", "completion", "completion_ids"),
     *("logprobs", "finish_reason", "reward", "rewards", "advantage"),
-    *("batch", "group", "weights_digest"),
+    *("batch", "group", "weights_digest", "dynamic_sampling/place", "advantage_func/values"),
 }
 _LARGEST_REWARD = 1e100  # Beyond it, squares overflow.
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
 import contextlib
 import functools
 import inspect
@@ -11,7 +10,6 @@ import threading
 import traceback
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from zerodrift.errors import InputError, RunError
@@ -21,6 +19,7 @@ from zerodrift.rewards.outputs import BatchLog, as_list, checked_rewards, jsonab
 from zerodrift.rewards.signature import RENDERED_PROMPTS, bind
 from zerodrift.rewards.tags import SpecialTags
 from zerodrift.rewards.watchdog import Stopped, Watchdog
+from zerodrift.tracebacks import raised, users_frames
 
 if TYPE_CHECKING:
     from zerodrift._engine import Group, Rollout, Scores
@@ -85,41 +84,51 @@ class RewardRunner:
 
     def __call__(self, rollout: Rollout, trainer_state: object) -> Scores:
         self._cancelled = False
-        groups = rollout["groups"]
-        rows = [self._dataset.rows[group["row"]] for group in groups for _ in group["completions"]]
-        ids = [completion["ids"] for group in groups for completion in group["completions"]]
+        rows, ids = self._rows_and_ids(rollout)
         texts = self._tokenizer.decode(ids)
         log = BatchLog(len(rows))
         if self._watching_for_empty and notice_empty_completions(texts, self._tokenizer):
             self._watching_for_empty = False
-
-        # Each function gets lists of its own, so one that edits them harms nothing else.
-        def supply(source: str, function: RewardFunction) -> Any:
-            match source:
-                case "prompts":
-                    return [_copy_containers(row["prompt"]) for row in rows]
-                case "completions":
-                    tagged = self._tags and is_built_in(function)
-                    return list(
-                        map(_in_style_of, rows, self._tags.decode(ids) if tagged else texts)
-                    )
-                case "completion_ids":
-                    return [list(sequence) for sequence in ids]
-                case "trainer_state":
-                    return trainer_state
-                case "log_metric" | "log_extra":
-                    return getattr(log, source)
-                case _ if source == RENDERED_PROMPTS:
-                    rendered = [(self._render(group, function), group) for group in groups]
-                    return [text for text, group in rendered for _ in group["completions"]]
-            return [_copy_containers(row[source]) for row in rows]
-
+        own = {key: getattr(log, key) for key in ("log_metric", "log_extra")}
+        supply = self.supplier(rollout, own | {"trainer_state": trainer_state}, texts)
         rewards = self._call_all(supply, len(rows))
         notes = [
             {"prompt": jsonable(row["prompt"]), "completion": text, **log.extras(index)}
             for index, (row, text) in enumerate(zip(rows, texts, strict=True))
         ]
         return {"rewards": rewards, "notes": notes, "metrics": log.metrics()}
+
+    def supplier(
+        self, rollout: Rollout, given: Mapping[str, Any], texts: list[str] | None = None
+    ) -> Callable[[str, RewardFunction], Any]:
+        """Gives a function the keyword or the column of a name; see `bind`.
+
+        Each function gets lists of its own, so one that edits them harms nothing else.
+        """
+        rows, ids = self._rows_and_ids(rollout)
+
+        def supply(source: str, function: RewardFunction) -> Any:
+            if source in given:
+                return given[source]
+            if source == "prompts":
+                return [_copy_containers(row["prompt"]) for row in rows]
+            if source == "completions":
+                tagged = self._tags.decode(ids) if self._tags and is_built_in(function) else None
+                return list(map(_in_style_of, rows, tagged or texts or self._tokenizer.decode(ids)))
+            if source == "completion_ids":
+                return [list(sequence) for sequence in ids]
+            if source == RENDERED_PROMPTS:
+                rendered = [(self._render(group, function), group) for group in rollout["groups"]]
+                return [text for text, group in rendered for _ in group["completions"]]
+            return [_copy_containers(row[source]) for row in rows]
+
+        return supply
+
+    def _rows_and_ids(self, rollout: Rollout) -> tuple[list[dict[str, Any]], list[list[int]]]:
+        """An entry for each completion."""
+        groups = rollout["groups"]
+        rows = [self._dataset.rows[group["row"]] for group in groups for _ in group["completions"]]
+        return rows, [completion["ids"] for group in groups for completion in group["completions"]]
 
     def _render(self, group: Group, function: RewardFunction) -> str:
         row = self._dataset.rows[group["row"]]
@@ -132,9 +141,8 @@ class RewardRunner:
         return self._tokenizer.render(row["prompt"], variables)
 
     def _bindings(self) -> dict[str, dict[str, str]]:
-        columns = list(self._dataset.rows[0])
         return {
-            name: bind(function, name, columns, answer_was_named=self._dataset.answer_was_named)
+            name: bind(function, f"the reward function {name!r}", self._dataset)
             for name, function in self._functions.items()
         }
 
@@ -173,12 +181,10 @@ class RewardRunner:
             if stop.reason == "cancelled":
                 raise RunError(f"{who} was cancelled") from None
             raise RunError(
-                f"{who} did not return within {self._timeout:g} seconds{_trace(stop.stack)}"
+                f"{who} did not return within {self._timeout:g} seconds{users_frames(stop.stack)}"
             ) from None
         except (Exception, SystemExit) as error:
-            summary = "".join(traceback.format_exception_only(error)).strip()
-            stack = traceback.extract_tb(error.__traceback__)
-            raise RunError(f"{who} raised {summary}{_trace(stack)}") from error
+            raise RunError(f"{who} {raised(error)}") from error
         finally:
             self._watchdog = None
 
@@ -226,15 +232,3 @@ async def _awaited(awaitable: Awaitable[Any]) -> Any:
         return await awaitable
     except SystemExit as error:  # It would end the loop, and leave the caller waiting.
         raise RuntimeError(f"SystemExit({error.code!r})") from error
-
-
-def _trace(stack: traceback.StackSummary) -> str:
-    """The user's part of a traceback."""
-    plumbing = [Path(file).parent for file in (__file__, concurrent.futures.__file__)]
-    frames = [
-        frame
-        for frame in stack
-        if Path(frame.filename).parent not in plumbing and frame.filename != threading.__file__
-    ]
-    lines = "".join(traceback.format_list(frames)).rstrip()
-    return f"\nTraceback (most recent call last):\n{lines}" if frames else ""

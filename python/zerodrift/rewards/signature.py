@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Collection
 
+from zerodrift.data import Dataset
 from zerodrift.data.columns import fold
 from zerodrift.errors import InputError
 from zerodrift.rewards.loading import RewardFunction, is_built_in
@@ -15,10 +16,11 @@ RENDERED_PROMPTS = "rendered_prompts"
 
 
 def bind(
-    function: RewardFunction, name: str, columns: Collection[str], *, answer_was_named: bool
+    function: RewardFunction, who: str, dataset: Dataset, more_keywords: Collection[str] = ()
 ) -> dict[str, str]:
     """For each keyword to pass, the column or the standard keyword that supplies it."""
-    offered = {key: key for key in (*columns, *KEYWORDS) if key != "prompt"}
+    columns = list(dataset.rows[0])
+    offered = {key: key for key in (*columns, *KEYWORDS, *more_keywords) if key != "prompt"}
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):  # An extension's function may have no signature.
@@ -27,7 +29,7 @@ def bind(
     spellings = {fold(key): key for key in (*offered, RENDERED_PROMPTS)}
     if is_built_in(function) and "answer" in offered:
         spellings.setdefault("solution", "answer")
-        if answer_was_named:
+        if dataset.answer_was_named:
             offered["solution"] = "answer"
     bound = dict(offered) if any(p.kind is _Parameter.VAR_KEYWORD for p in parameters) else {}
     for parameter in parameters:
@@ -37,12 +39,12 @@ def bind(
         if source is not None and parameter.kind is not _Parameter.POSITIONAL_ONLY:
             bound[parameter.name] = source
         elif parameter.default is _Parameter.empty:
-            raise InputError(_unmatched(name, parameter, columns))
+            raise InputError(_unmatched(who, parameter, columns))
     return bound
 
 
-def _unmatched(name: str, parameter: inspect.Parameter, columns: Collection[str]) -> str:
-    needs = f"the reward function {name!r} needs {parameter.name!r}"
+def _unmatched(who: str, parameter: inspect.Parameter, columns: Collection[str]) -> str:
+    needs = f"{who} needs {parameter.name!r}"
     if parameter.kind is _Parameter.POSITIONAL_ONLY:
         return f"{needs} by position, but it is called with keywords"
     if parameter.name in ("prompt", "completion"):

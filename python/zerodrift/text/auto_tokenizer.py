@@ -38,13 +38,32 @@ def pipeline(source: Source) -> tuple[str, str | None, bool]:
     return tokenizer.backend_tokenizer.to_str(), tokenizer.eos_token, tokenizer.split_special_tokens
 
 
-def apply_template(source: Source, chats: list[Chat], tokenize: bool) -> tuple[list[Any], bool]:
-    """The text or the ids of each chat, and whether the template was given FIXED_DATE."""
-    tokenizer, results, dated = _load(source), [], False
+class Template:
+    """A tokenizer's chat template, with a clock that stands still."""
 
-    def now() -> datetime.datetime:
-        nonlocal dated
-        dated |= today is None
+    def __init__(self, source: Source) -> None:
+        self.tokenizer = _load(source)
+        self.dated = False  # whether it was given FIXED_DATE
+        self._folder = source.folder
+
+    def apply(self, messages: list[dict[str, Any]], **options: Any) -> Any:
+        """As `apply_chat_template`, whose keywords include the template's variables."""
+        if self.tokenizer.chat_template is None and not options.get("chat_template"):
+            raise InputError(
+                f"the prompts are conversations, but {self._folder} has no chat template; use "
+                "plain prompts and no system_prompt, or an instruction-tuned model"
+            )
+        templates = importlib.import_module("transformers.utils.chat_template_utils")
+        clock = SimpleNamespace(now=lambda: self._now(options.get("today")))
+        vars(templates)["datetime"] = clock  # that of `strftime_now`
+        apply = functools.partial(
+            self.tokenizer.apply_chat_template, **{"return_dict": False, **options}
+        )
+        with refusing("the chat template refused the prompt"), _bounded(len(str(messages))):
+            return apply(_with_parts(apply, messages) or messages)
+
+    def _now(self, today: object) -> datetime.datetime:
+        self.dated |= today is None
         try:
             return datetime.datetime.fromisoformat(str(FIXED_DATE if today is None else today))
         except ValueError:
@@ -52,21 +71,23 @@ def apply_template(source: Source, chats: list[Chat], tokenize: bool) -> tuple[l
                 f"'today' in chat_template_kwargs must be a date such as 2025-01-31, not {today!r}"
             ) from None
 
-    templates = importlib.import_module("transformers.utils.chat_template_utils")
-    vars(templates)["datetime"] = SimpleNamespace(now=now)  # the clock of `strftime_now`
+
+def apply_template(source: Source, chats: list[Chat], tokenize: bool) -> tuple[list[Any], bool]:
+    """The text or the ids of each chat, and whether the template was given FIXED_DATE."""
+    template, results = Template(source), []
     for messages, variables in chats:
-        if tokenizer.chat_template is None and not variables.get("chat_template"):
-            raise InputError(
-                f"the prompts are conversations, but {source.folder} has no chat template; use "
-                "plain prompts and no system_prompt, or an instruction-tuned model"
-            )
-        today = variables.get("today")
-        opens_reply = not variables.get("continue_final_message")
-        options = {"add_generation_prompt": opens_reply, **variables, "return_dict": False}
-        apply = functools.partial(tokenizer.apply_chat_template, **options)
-        with refusing("the chat template refused the prompt"), _bounded(len(str(messages))):
-            results.append(apply(_with_parts(apply, messages) or messages, tokenize=tokenize))
-    return results, dated
+        opening = {"add_generation_prompt": not variables.get("continue_final_message")}
+        fixed = {"return_dict": False, "tokenize": tokenize}
+        results.append(template.apply(messages, **opening | variables | fixed))
+    return results, template.dated
+
+
+def default_setting(model_type: str, name: str) -> Any:
+    """What transformers takes a key of config.json to be, where the file leaves it out."""
+    from transformers import CONFIG_MAPPING
+
+    known = model_type in CONFIG_MAPPING
+    return getattr(CONFIG_MAPPING[model_type](), name, None) if known else None
 
 
 def _with_parts(apply: Any, messages: list[dict[str, Any]]) -> list[dict[str, Any]] | None:
@@ -79,7 +100,7 @@ def _with_parts(apply: Any, messages: list[dict[str, Any]]) -> list[dict[str, An
         return None
     listed = [m if p is None else m | {"content": p} for m, p in zip(messages, parts, strict=True)]
     with contextlib.suppress(Exception):
-        text = apply(listed, tokenize=False)
+        text = apply(listed, tokenize=False, return_dict=False, return_assistant_tokens_mask=False)
         if all(str(p) not in text and p["text"].strip() in text for ps in parts for p in ps or ()):
             return listed
     return None

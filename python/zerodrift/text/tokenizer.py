@@ -7,6 +7,7 @@ only the finished pipeline, with which it encodes plain text and decodes.
 import functools
 import itertools
 import os
+import re
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -18,7 +19,7 @@ from zerodrift import hub, toy, worker
 from zerodrift.data.prompts import Prompt
 from zerodrift.errors import InputError
 from zerodrift.terminal import notice
-from zerodrift.text import auto_tokenizer
+from zerodrift.text import auto_tokenizer, conversations
 from zerodrift.text.files import read_object
 
 Variables = Mapping[str, Any] | None
@@ -57,6 +58,10 @@ class Tokenizer:
         return [i for i in [backend.token_to_id(eos) if eos else None] if i is not None]
 
     @property
+    def eos_token(self) -> str | None:
+        return self._pipeline[1]
+
+    @property
     def special_tokens(self) -> dict[int, str]:
         added = self._backend.get_added_tokens_decoder()
         return {index: token.content for index, token in added.items() if token.special}
@@ -86,6 +91,29 @@ class Tokenizer:
                 yield from self._encode([text for text, _ in batch], add_special_tokens=True)
             else:
                 yield from self._apply_template(batch, tokenize=True)
+
+    def encode_conversations(
+        self, batch: list[conversations.Conversation], *, find_replies: bool
+    ) -> list[conversations.Encoded]:
+        results, dated = worker.call(conversations.encode, self._source, batch, find_replies)
+        self._announce_date(dated)
+        return results
+
+    def token_id(self, token: str) -> int | None:
+        return self._backend.token_to_id(token)  # type: ignore[no-any-return]
+
+    def spellings(self) -> list[bytes]:
+        """By id, the bytes that a token adds to a text. They may be only part of a character."""
+        backend = self._backend
+        # A decoder may strip the space that begins a text, so each token follows another.
+        lead = self.encode_completion("a")[-1:] or [0]
+        (before,) = self.decode([lead], skip_special_tokens=False)
+        texts = backend.decode_batch([[*lead, i] for i in range(self.size)], False)
+        return [
+            ("\ufffd" in text and _raw_bytes(backend.id_to_token(index)))
+            or text.removeprefix(before).encode()
+            for index, text in enumerate(texts)
+        ]
 
     def encode_completion(self, text: str) -> list[int]:
         return self._encode([text], add_special_tokens=False)[0]
@@ -125,6 +153,10 @@ class Tokenizer:
     def _apply_template(self, chats: Iterable[tuple[Any, Variables]], tokenize: bool) -> list[Any]:
         listed = [(messages, dict(variables or {})) for messages, variables in chats]
         results, dated = worker.call(auto_tokenizer.apply_template, self._source, listed, tokenize)
+        self._announce_date(dated)
+        return results
+
+    def _announce_date(self, dated: bool) -> None:
         if dated and not self._date_announced:
             self._date_announced = True
             notice(
@@ -132,13 +164,29 @@ class Tokenizer:
                 "that the run can be repeated; choose another with "
                 'chat_template_kwargs={"today": "YYYY-MM-DD"}.'
             )
-        return results
 
     def _encode(self, texts: list[Any], *, add_special_tokens: bool) -> list[list[int]]:
         backend = self._backend
         with worker.refusing("the tokenizer cannot encode the text"):
             encodings = backend.encode_batch(texts, add_special_tokens=add_special_tokens)
         return [encoding.ids for encoding in encodings]
+
+
+def _raw_bytes(token: str) -> bytes:
+    """Of a byte-fallback or byte-level token; the library's decoders give only valid text."""
+    if fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", token):
+        return bytes.fromhex(fallback[1])
+    alphabet = _byte_level_alphabet()
+    return bytes(alphabet[c] for c in token) if set(token) <= alphabet.keys() else b""
+
+
+@functools.cache
+def _byte_level_alphabet() -> dict[str, int]:
+    """Printable bytes stand for themselves, and the others, in order, for later characters."""
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    printable = [ord(letter) for letter in letters if ord(letter) < 256]
+    others = sorted(set(range(256)) - set(printable))
+    return dict(zip(letters, printable + others, strict=True))
 
 
 def tokenizer_folder(processing_class: object, scratch: Path) -> Path:

@@ -7,12 +7,6 @@ from typing import Literal
 from zerodrift.options import Settings
 
 
-def steps_per_epoch(settings: Settings, prompts: int) -> int:
-    slices: int = settings["rollout_slices"]
-    batches: int = prompts // (settings["prompts_per_step"] * slices)
-    return max(1, batches) * (settings["rollout_interval"] or slices)
-
-
 @dataclass(frozen=True)
 class Cadence:
     settings: Settings

@@ -39,6 +39,7 @@ class Callbacks:
         self._args = args
         self._state = state
         self._processing_class = processing_class
+        self._early_stoppers: list[Any] = []
         self._hooks: dict[str, list[Callable[..., Any]]] = {event: [] for event in EVENTS}
 
     def add(self, callback: object) -> None:
@@ -53,9 +54,21 @@ class Callbacks:
                 )
         if not any(hasattr(callback, event) for event in EVENTS):
             raise InputError(f"callback {name} has none of the methods {', '.join(EVENTS)}")
+        if hasattr(callback, "early_stopping_patience_counter"):  # transformers' own
+            self._early_stoppers.append(callback)
         for event, hooks in self._hooks.items():
             if hook := _hook(callback, event):
                 hooks.append(hook)
+
+    def begin_run(self) -> None:
+        self.control = TrainerControl()
+        for callback in self._early_stoppers:
+            callback.early_stopping_patience_counter = 0
+
+    def recall_evaluation(self, metrics: dict[str, Any]) -> None:
+        """Lets early stopping count those before a resume, so that it stops at the same step."""
+        for callback in self._early_stoppers:
+            callback.on_evaluate(self._args, self._state, self.control, metrics=metrics)
 
     def listen_to(self, event: str) -> bool:
         return bool(self._hooks[event])

@@ -13,13 +13,12 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from zerodrift.errors import RunError
-from zerodrift.evaluation import evaluate
 from zerodrift.terminal import json_line
 from zerodrift.training.history import Entry, read_until
 
 if TYPE_CHECKING:
     from zerodrift import _engine
-    from zerodrift.task import Task
+    from zerodrift.training.inputs import Inputs
     from zerodrift.training.state import TrainerState
 
 ROLLOUTS_FILE = "eval_rollouts.jsonl"
@@ -74,10 +73,12 @@ class Evaluations:
     def _write(self, folder: Path) -> None:
         # The completions go first: a resume drops those of a step that has no figures.
         for step in list(self._unwritten):
-            path = folder / ROLLOUTS_FILE
-            with self._unwritten.pop(step) as spool, path.open("a", encoding="utf-8") as file:
+            with self._unwritten.pop(step) as spool:
+                if spool.tell() == 0:  # A supervised evaluation samples nothing.
+                    continue
                 spool.seek(0)
-                shutil.copyfileobj(spool, file)
+                with (folder / ROLLOUTS_FILE).open("a", encoding="utf-8") as file:
+                    shutil.copyfileobj(spool, file)
         if not self.by_step:
             (folder / "eval.jsonl").unlink(missing_ok=True)
             return
@@ -86,9 +87,9 @@ class Evaluations:
 
 
 def measure(
+    inputs: Inputs[Any],
     policy: _engine.Policy,
-    tasks: Mapping[str, Task],
-    options: Mapping[str, Any],
+    tasks: Mapping[str, Any],
     state: TrainerState,
     kept: Evaluations | None,
 ) -> dict[str, Any]:
@@ -96,7 +97,7 @@ def measure(
     entry: Entry = {"step": state.global_step}
     with kept.recording(entry) if kept else contextlib.nullcontext() as keep:
         for prefix, task in tasks.items():
-            figures = evaluate(policy, task, options, state, keep and partial(keep, prefix))
+            figures = inputs.evaluate(policy, task, state, keep and partial(keep, prefix))
             entry |= {f"{prefix}_{name}": value for name, value in figures.items()}
     return {name: value for name, value in entry.items() if name != "step"}
 

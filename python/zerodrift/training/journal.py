@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from zerodrift import _engine
-from zerodrift.config import GRPOConfig
+from zerodrift.config import TrainingConfig
 from zerodrift.training.cadence import Cadence
 from zerodrift.training.evaluations import Evaluations
 from zerodrift.training.history import Entry, fold, read_until
@@ -21,7 +21,7 @@ class Journal:
     """Made once the engine holds the output folder. It works on any thread, one at a time."""
 
     def __init__(
-        self, args: GRPOConfig, folder: Path, cadence: Cadence, history: list[Entry], step: int
+        self, args: TrainingConfig, folder: Path, cadence: Cadence, history: list[Entry], step: int
     ) -> None:
         self._folder = folder
         self._args = args
@@ -51,7 +51,7 @@ class Journal:
 
     def keep_batch(self, step: int, scores: _engine.Scores) -> None:
         """Batches are scored ahead of the steps that `log_completions` shows them with."""
-        if self._args.log_completions:
+        if self._cadence.settings["log_completions"]:
             self._batches[step] = scores
 
     def add_step(self, metrics: Entry) -> None:
@@ -68,7 +68,9 @@ class Journal:
         entry = self._fold()
         samples = self._samples(entry["step"])
         self._progress.log(entry, steps=steps)
-        show_completions(entry["step"], samples[: self._args.num_completions_to_print])
+        show_completions(
+            entry["step"], samples[: self._cadence.settings["num_completions_to_print"]]
+        )
         self._publish(entry, samples)
         return entry
 

@@ -62,9 +62,13 @@ class Progress:
     def _status(self, metrics: Entry) -> str:
         step = metrics["step"]
         pace = (time.monotonic() - self._started) / max(1, step - self._first_step)
+        quality = (
+            f"reward {_figure(metrics['reward'], '.3f')}  drift {_figure(metrics.get(_DRIFT), 'g')}"
+            if "reward" in metrics
+            else f"token accuracy {_figure(metrics.get('mean_token_accuracy'), '.3f')}"
+        )
         return (
-            f"reward {_figure(metrics.get('reward'), '.3f')}  "
-            f"drift {_figure(metrics.get(_DRIFT), 'g')}  "
+            f"{quality}  "
             f"{_figure(metrics.get('tokens_per_second'), ',.0f')} tokens/s  "
             f"{timedelta(seconds=round(pace * (self._total_steps - step)))} left"
         )
@@ -83,7 +87,7 @@ def show_evaluation(entry: Entry) -> None:
     figures = (
         f"{name} {_figure(value, '.3f')}"
         for name, value in entry.items()
-        if name.endswith(("_reward", "_pass@1"))
+        if name.endswith(("_reward", "_pass@1", "_loss", "_token_accuracy"))
     )
     say(f"step {entry['step']}  {'  '.join(figures)}")
 

@@ -5,31 +5,45 @@ from collections.abc import Mapping
 from typing import Any
 
 from zerodrift.errors import InputError
-from zerodrift.options import all_options
+from zerodrift.options import Method, all_options
 from zerodrift.terminal import notice
 
-_UNSUPPORTED_ARGUMENTS = {
+_UNSUPPORTED_IN_BOTH = {
     "quantization_config": "Quantised models are not trained.",
-    "reward_processing_classes": "Call a reward model from inside a reward function.",
-    "optimizers": "The optimizer is AdamW; set it up through GRPOConfig.",
-    "tools": "Training is single-turn, with no tools.",
-    "environment_factory": "Training is single-turn, with no tools.",
-    "rollout_func": "The engine samples, since the learner must match it bit for bit.",
+    "optimizers": "The optimizer is AdamW; set it up through the config.",
     "tokenizer": "Pass it as processing_class.",
+}
+_OWN_METRICS = "An evaluation gives the loss, the entropy and the token accuracy."
+_UNSUPPORTED_ARGUMENTS = {
+    "grpo": {
+        **_UNSUPPORTED_IN_BOTH,
+        "reward_processing_classes": "Call a reward model from inside a reward function.",
+        "tools": "Training is single-turn, with no tools.",
+        "environment_factory": "Training is single-turn, with no tools.",
+        "rollout_func": "The engine samples, since the learner must match it bit for bit.",
+    },
+    "sft": {
+        **_UNSUPPORTED_IN_BOTH,
+        "optimizer_cls_and_kwargs": _UNSUPPORTED_IN_BOTH["optimizers"],
+        "data_collator": "Use completion_only_loss, assistant_only_loss, or rows with labels.",
+        "compute_loss_func": "Choose the loss with loss_type.",
+        "compute_metrics": _OWN_METRICS,
+        "preprocess_logits_for_metrics": _OWN_METRICS,
+    },
 }
 
 # The way forward, and the methods of TRL's trainer that it stands in for. The engine calls none.
 _METHODS = {
-    "Shape the loss with loss_type, beta, epsilon and entropy_coef, or through the rewards": """
+    "Shape the loss with loss_type or, in GRPO, with loss_func": """
         compute_loss _compute_loss compute_liger_loss training_step get_high_entropy_mask
         get_off_policy_mask get_gamma_weights _get_per_token_logps
         _get_per_token_logps_and_entropies compute_loss_context_manager _get_num_items_in_batch
         autocast_smart_context_manager""",
-    "Score completions in reward_funcs, and scale advantages with scale_rewards": """
+    "Score completions in reward_funcs, and set their advantages in advantage_func": """
         _calculate_rewards _generate_and_score_completions _prepare_inputs _prepare_input""",
     "Set temperature, top_k, top_p, min_p, system_prompt or chat_template": """
         _generate _generate_single_turn _tokenize_prompts _tool_call_loop _get_tool_suffix_ids""",
-    "Order train_dataset yourself, and set shuffle_dataset=False": """
+    "Order train_dataset yourself and turn shuffling off or, in GRPO, use select_prompts": """
         get_train_dataloader get_resumed_dataloader _get_dataloader _get_train_sampler
         get_batch_samples _set_signature_columns_if_needed _remove_unused_columns""",
     "Set learning_rate, lr_scheduler_type, weight_decay, max_grad_norm and the adam_ options": """
@@ -50,28 +64,41 @@ _METHODS = {
     "Use a callback's on_train_end": "_finalize_training",
 }
 _HOOKS = {name: way for way, names in _METHODS.items() for name in names.split()}
+_SFT_HOOKS = {"_prepare_dataset": "Give rows that hold input_ids and labels"}
 # Names that a subclass may well give a helper of its own, and the first parameter of TRL's method.
 _COMMON_NAMES = {"log": "logs", "_save": "output_dir", "_generate": "prompts"}
 
 _READ_ONLY = ("args", "processing_class")
-_ARGUMENTS = ("model", "train_dataset", "eval_dataset", "reward_funcs")
+_ARGUMENTS = (
+    "model",
+    "train_dataset",
+    "eval_dataset",
+    "reward_funcs",
+    "select_prompts",
+    "advantage_func",
+    "loss_func",
+    "formatting_func",
+)
 _TORCH_OBJECTS = (
     *("ref_model", "model_wrapped", "optimizer", "lr_scheduler", "generation_config"),
     *("data_collator", "compute_metrics", "compute_loss_func", "epsilon_low", "tokenizer"),
 )
 
 
-def refuse_arguments(arguments: Mapping[str, Any]) -> None:
+def refuse_arguments(arguments: Mapping[str, Any], method: Method) -> None:
+    known, prefix = _UNSUPPORTED_ARGUMENTS[method], method.upper()
     for name, value in arguments.items():
-        if name not in _UNSUPPORTED_ARGUMENTS:
-            raise InputError(f"GRPOTrainer takes no argument {name}; options go in GRPOConfig")
+        if name not in known:
+            raise InputError(
+                f"{prefix}Trainer takes no argument {name}; options go in {prefix}Config"
+            )
         if value not in (None, (None, None), []):
-            raise InputError(f"{name} is not supported. {_UNSUPPORTED_ARGUMENTS[name]}")
+            raise InputError(f"{name} is not supported. {known[name]}")
 
 
-def refuse_overrides(kind: type) -> None:
+def refuse_overrides(kind: type, method: Method) -> None:
     problems = []
-    for name, way in _HOOKS.items():
+    for name, way in (_HOOKS | (_SFT_HOOKS if method == "sft" else {})).items():
         if not hasattr(kind, name):
             continue
         if _is_own_helper(kind, name):
@@ -96,9 +123,9 @@ def check_assignment(name: str) -> None:
     if name in _HOOKS:
         way = _HOOKS[name]
     elif name in (*_ARGUMENTS, *_READ_ONLY):
-        way = f"Pass {name} to a new GRPOTrainer"
-    elif name in all_options() or name in _TORCH_OBJECTS:
-        way = "Set the options in GRPOConfig, before the trainer is built"
+        way = f"Pass {name} to a new trainer"
+    elif name in all_options() or name in all_options("sft") or name in _TORCH_OBJECTS:
+        way = "Set the options in the config, before the trainer is built"
     else:
         return
     text = f"assigning trainer.{name} has no effect on training. {way}."

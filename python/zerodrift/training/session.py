@@ -14,21 +14,24 @@ from pathlib import Path
 from typing import Any
 
 from zerodrift import _engine
-from zerodrift.config import GRPOConfig
+from zerodrift.config import TrainingConfig
 from zerodrift.errors import RunError
 from zerodrift.rewards.diagnosis import constant_rewards
 from zerodrift.scoring import score_with_answers
 from zerodrift.status import displaying, phase
 from zerodrift.task import Task
 from zerodrift.terminal import notice, unfailing_output
+from zerodrift.training.best import BestModel
 from zerodrift.training.cadence import Cadence
 from zerodrift.training.callbacks import Callbacks
 from zerodrift.training.evaluations import Evaluations
+from zerodrift.training.grpo_inputs import GrpoInputs
 from zerodrift.training.history import Entry
+from zerodrift.training.inputs import Inputs
 from zerodrift.training.journal import Journal
 from zerodrift.training.relay import Relay
 from zerodrift.training.signals import handling_stop_signals
-from zerodrift.training.state import TrainerControl, TrainerState, TrainOutput
+from zerodrift.training.state import TrainerState, TrainOutput
 from zerodrift.training.summary import Summary
 
 
@@ -37,20 +40,21 @@ class Run:
     """What outlives a session."""
 
     engine: _engine.Trainer
-    args: GRPOConfig
-    task: Task
-    eval_tasks: Mapping[str, Task]
+    args: TrainingConfig
+    inputs: Inputs[Any]
+    eval_tasks: Mapping[str, Any]
     cadence: Cadence
     state: TrainerState
     callbacks: Callbacks
     evaluations: Evaluations
+    best: BestModel
     folder: Path  # `output_dir`, absolute, as a reward may change the working directory
     summary: Summary
     publish: Callable[[Path], None]  # is given each checkpoint
 
 
 class Session:
-    def __init__(self, run: Run, evaluate: Callable[[], object], resume: bool | str) -> None:
+    def __init__(self, run: Run, evaluate: Callable[[], Entry], resume: bool | str) -> None:
         self.journal: Journal | None = None
         self._run = run
         self._evaluate = evaluate
@@ -60,6 +64,8 @@ class Session:
         self._checkpoint: str | None = None
         self._first_step = 0
         self._named_as_constant: set[str] = set()
+        tasks = (run.inputs.task, *run.eval_tasks.values())
+        self._rewarded = [task for task in tasks if isinstance(task, Task)]
 
     def train(self) -> TrainOutput:
         with unfailing_output(), displaying(quiet=bool(self._run.args.disable_tqdm)) as display:
@@ -68,7 +74,7 @@ class Session:
 
     def _train(self) -> TrainOutput:
         started = time.monotonic()
-        self._run.callbacks.control = TrainerControl()
+        self._run.callbacks.begin_run()
         try:
             with handling_stop_signals(self._on_signal):
                 outcome = self._relay.run(self._drive_engine, abort=self._stop)
@@ -77,7 +83,7 @@ class Session:
             self._say_how_to_resume()
             raise
         finally:
-            for task in (self._run.task, *self._run.eval_tasks.values()):
+            for task in self._rewarded:
                 task.reopen()
             if self.journal is not None:
                 self.journal.close()
@@ -93,9 +99,14 @@ class Session:
     def _drive_engine(self) -> _engine.Outcome:
         resume = self._resume
         source = resume if isinstance(resume, bool) else str(Path(resume).absolute())
+        run, reward, hooks = self._run, None, {}
+        if isinstance(run.inputs, GrpoInputs):
+            reward = self._on_rollout
+            hooks = run.inputs.hooks.for_engine(self._relay.call, self._state_at)
+        best = run.best.saved_step if run.best.loads else None
         with phase("training"):
-            return self._run.engine.train(
-                self._on_rollout, self._on_step, notice, self._on_start, self._on_save, source
+            return run.engine.train(
+                reward, self._on_step, notice, self._on_start, self._on_save, source, hooks, best
             )
 
     def _on_start(self, step: int) -> None:
@@ -114,16 +125,36 @@ class Session:
         )
         self.journal.recall(run.evaluations)
         self._fire("on_train_begin")
+        self._on_main_thread(self._recall_best)
         # A stop may have cut short the evaluation of the step that it saved.
         if run.cadence.evaluates_at(step) and step not in run.evaluations.by_step:
-            self._on_main_thread(self._evaluate)
+            self._on_main_thread(lambda: self._evaluate_step(is_saved=True))
         self._begin_step(opens_epoch=True)
 
-    def _on_rollout(self, rollout: _engine.Rollout, step: int) -> _engine.Scores:
-        # The live step depends on timing when batches are scored ahead, and a reward must not.
+    def _recall_best(self) -> None:
+        run = self._run
+        run.best.reset()
+        for entry in run.evaluations.by_step.values():
+            if self._resume and run.cadence.evaluates_at(entry["step"]):
+                run.callbacks.recall_evaluation(entry)
+                run.best.consider(entry)
+        run.best.warn_if_lost()
+
+    def _evaluate_step(self, *, is_saved: bool = False) -> None:
+        """Callbacks see the best figure from before this evaluation, as in transformers."""
+        run = self._run
+        metrics = self._evaluate()
+        if run.best.consider({"step": run.state.global_step, **metrics}) and not is_saved:
+            run.callbacks.control.should_save = True
+
+    def _state_at(self, step: int) -> TrainerState:
+        """The live step depends on timing when batches are scored ahead, and a reward must not."""
         epoch = step / self._run.cadence.epoch_steps
-        state = dataclasses.replace(self._run.state, global_step=step, epoch=epoch)
-        scores = self._relay.call(lambda: score_with_answers(self._run.task, rollout, state))
+        return dataclasses.replace(self._run.state, global_step=step, epoch=epoch)
+
+    def _on_rollout(self, rollout: _engine.Rollout, step: int) -> _engine.Scores:
+        task, state = self._run.inputs.task, self._state_at(step)
+        scores = self._relay.call(lambda: score_with_answers(task, rollout, state))
         self._name_constant_rewards(scores, step + 1)
         assert self.journal is not None
         self.journal.keep_batch(step, scores)
@@ -157,6 +188,7 @@ class Session:
 
     def _on_save(self, folder: str) -> None:
         self._checkpoint = folder
+        self._run.best.saved_step()
         self._run.publish(Path(folder))
         self._fire("on_save")
         self._obey_control()
@@ -172,7 +204,7 @@ class Session:
 
     def _stop(self) -> None:
         self._run.engine.request_stop()
-        for task in (self._run.task, *self._run.eval_tasks.values()):
+        for task in self._rewarded:
             task.cancel()
 
     def _advance_state(self, step: int) -> None:
@@ -193,7 +225,7 @@ class Session:
         if callbacks.control.should_log:
             self._log()
         if callbacks.control.should_evaluate:
-            self._on_main_thread(self._evaluate)
+            self._on_main_thread(self._evaluate_step)
         callbacks.control.should_log = callbacks.control.should_evaluate = False
 
     def _log(self) -> None:
@@ -206,11 +238,15 @@ class Session:
         if control.should_save:
             control.should_save = False
             self._run.engine.request_save()
-        if self._stopping():
+        best = self._run.best
+        if best.patience_is_spent or (control.should_training_stop and best.loads):
+            self._run.engine.request_finish()
+        elif self._stopping():
             self._run.engine.request_stop()
 
     def _stopping(self) -> bool:
-        return self._signal is not None or self._run.callbacks.control.should_training_stop
+        asked = self._run.callbacks.control.should_training_stop
+        return self._signal is not None or asked or self._run.best.patience_is_spent
 
     def _fire(self, event: str, **details: Any) -> None:
         if self._run.callbacks.listen_to(event):
@@ -227,6 +263,13 @@ class Session:
     def _conclude(self, outcome: _engine.Outcome, seconds: float) -> TrainOutput:
         state = self._run.state
         assert self.journal is not None
+        best = self._run.best
+        if best.loads and not outcome["stopped"]:
+            best.is_loaded = best.saved_step() not in (None, outcome["step"])
+        if best.patience_is_spent and outcome["step"] < state.max_steps:
+            notice(
+                f"stopped early: no evaluation has been better since step {state.best_global_step}"
+            )
         if self._run.args.logging_strategy != "no":
             self._log()
         loss = self.journal.mean_loss()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from zerodrift.config import GRPOConfig
+from zerodrift.config import TrainingConfig
 from zerodrift.errors import InputError, RunError
 from zerodrift.training.history import Entry
 from zerodrift.training.progress import as_text
@@ -34,7 +34,7 @@ def _table(samples: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 
 class _TensorBoard:
-    def __init__(self, args: GRPOConfig, folder: Path, first_step: int) -> None:
+    def __init__(self, args: TrainingConfig, folder: Path, first_step: int) -> None:
         from tensorboard.compat.proto.event_pb2 import SessionLog
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
@@ -57,7 +57,7 @@ class _TensorBoard:
 
 
 class _WeightsAndBiases:
-    def __init__(self, args: GRPOConfig, folder: Path, first_step: int) -> None:
+    def __init__(self, args: TrainingConfig, folder: Path, first_step: int) -> None:
         self._wandb = importlib.import_module("wandb")
         # A run that the script started itself is used, and left for the script to finish.
         self._owned = self._wandb.run is None
@@ -85,7 +85,7 @@ class _WeightsAndBiases:
 
 
 class _Trackio:
-    def __init__(self, args: GRPOConfig, folder: Path, first_step: int) -> None:
+    def __init__(self, args: TrainingConfig, folder: Path, first_step: int) -> None:
         self._trackio = importlib.import_module("trackio")
         try:
             self._run = self._trackio.init(
@@ -110,7 +110,7 @@ class _Trackio:
         self._trackio.finish()
 
 
-OpenSink = Callable[[GRPOConfig, Path, int], Sink]
+OpenSink = Callable[[TrainingConfig, Path, int], Sink]
 
 _SINKS: dict[str, OpenSink] = {
     "tensorboard": _TensorBoard,

@@ -12,6 +12,9 @@ class TrainerState:
     log_history: list[dict[str, Any]] = field(default_factory=list)
     is_world_process_zero: bool = True
     is_local_process_zero: bool = True
+    best_metric: float | None = None
+    best_global_step: int | None = None
+    best_model_checkpoint: str | None = None
 
 
 @dataclass

@@ -6,7 +6,6 @@ from typing import Any
 from zerodrift import _engine
 from zerodrift.errors import InputError
 from zerodrift.options import Settings
-from zerodrift.task import Task
 from zerodrift.terminal import notice
 from zerodrift.training.ranks import is_first_rank
 
@@ -25,13 +24,18 @@ def _size(number_of_bytes: int) -> str:
 
 class Summary:
     def __init__(
-        self, name: str, folder: str, options: Mapping[str, Any], task: Task, settings: Settings
+        self,
+        name: str,
+        folder: str,
+        options: Mapping[str, Any],
+        longest: int,
+        batch: str,
+        settings: Settings,
     ) -> None:
         self._unshown: list[str] = []
         if not is_first_rank():
             return
         ranks = _engine.launched_ranks()
-        longest = max(len(task.prompts[row]) for row in task.usable_rows)
         try:
             plan = _engine.plan(folder, options, longest, ranks)
         except InputError:
@@ -41,9 +45,7 @@ class Summary:
             f"model    {name}: {_count(total)} parameters, "
             f"in {settings['dtype']} on {settings['device']}",
             f"trained  {_count(trained)} parameters ({100 * trained / total:.3g}%)",
-            f"batch    {settings['prompts_per_step']:,} of {len(task.usable_rows):,} prompts x "
-            f"{settings['num_generations']} completions of up to "
-            f"{settings['max_completion_length']:,} tokens",
+            f"batch    {batch}",
             f"memory   {_size(plan['peak_bytes'])} planned, of {_size(plan['limit_bytes'])}"
             + f", on the largest of {ranks} ranks" * (ranks > 1),
         ]

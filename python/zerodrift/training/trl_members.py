@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from zerodrift.config import GRPOConfig
+from zerodrift.config import TrainingConfig
 from zerodrift.rewards.outputs import jsonable
 from zerodrift.terminal import printable
 from zerodrift.training.evaluations import replacing
@@ -34,9 +34,9 @@ class Accelerator:
 class TrlMembers:
     """A base of the trainer, which sets the attributes below. Only rank 0 prints or writes."""
 
-    _args: GRPOConfig
+    _args: TrainingConfig
     _folder: Path
-    _inputs: Inputs
+    _inputs: Inputs[Any]
     _state: TrainerState
     _card: Path | None = None
 
@@ -78,7 +78,8 @@ class TrlMembers:
         if is_first_rank():
             name = model_name or self.hub_model_id.rpartition("/")[2]
             base, rows = self._inputs.model_name, dataset_name or self._inputs.dataset_path
-            self._card = write_model_card(self._folder, name, base, rows, tags)
+            method = self._inputs.settings.method
+            self._card = write_model_card(self._folder, name, base, rows, tags, method)
 
     def log_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
         """Prints them as a table."""

@@ -1,0 +1,115 @@
+"""Tokenizing whole conversations, and finding the replies in them. It runs in the worker process.
+
+The ids are always those of one rendering of the whole conversation. Other renderings only locate
+things in it, since a template may write a turn differently once another follows.
+"""
+
+import json
+import os
+import re
+from typing import Any, NamedTuple
+
+from zerodrift.errors import InputError
+from zerodrift.text.auto_tokenizer import Source, Template
+
+Messages = list[dict[str, Any]]
+
+_MARKS_REPLIES = re.compile(r"\{%-?\s*generation\s*-?%\}")  # as transformers looks for them
+_STAND_IN = "ZERODRIFT0REPLY"
+
+
+class Conversation(NamedTuple):
+    place: str
+    prompt: Messages  # may be empty
+    rest: Messages
+    variables: dict[str, Any]
+
+
+class Encoded(NamedTuple):
+    ids: list[int]
+    prompt_ids: list[int]  # as a sampler would get the prompt
+    in_reply: list[int] | None  # for each token, if it was asked for
+    left_out: str | None  # a part of a message that the template did not write
+
+
+def encode(
+    source: Source, conversations: list[Conversation], find_replies: bool
+) -> tuple[list[Encoded], bool]:
+    """Also returns whether the template asked for the date."""
+    template, results = Template(source), []
+    for conversation in conversations:
+        try:
+            results.append(_Rendering(template, conversation).encode(find_replies))
+        except InputError as error:
+            raise InputError(f"{conversation.place}: {error}") from None
+    return results, template.dated
+
+
+def common_length(first: Any, second: Any) -> int:
+    """Of the longest prefix that two texts, or two lists of ids, share."""
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (these are no paths)
+
+
+class _Rendering:
+    def __init__(self, template: Template, conversation: Conversation) -> None:
+        self._template = template
+        self._prompt = conversation.prompt
+        self._messages = conversation.prompt + conversation.rest
+        self._variables = conversation.variables
+        self._text: str = self._render(self._messages)
+
+    def encode(self, find_replies: bool) -> Encoded:
+        tokenizer = self._template.tokenizer
+        whole = tokenizer(self._text, add_special_tokens=False, return_offsets_mapping=True)
+        prompt_ids = self._render(self._prompt, True, tokenize=True) if self._prompt else []
+        in_reply = self._reply_mask(whole["offset_mapping"]) if find_replies else None
+        return Encoded(whole["input_ids"], prompt_ids, in_reply, self._left_out())
+
+    def _render(self, messages: Messages, opens_reply: bool = False, **options: Any) -> Any:
+        fixed = {"tokenize": False, "return_dict": False, "add_generation_prompt": opens_reply}
+        return self._template.apply(messages, **self._variables | fixed | options)
+
+    def _reply_mask(self, offsets: list[tuple[int, int]]) -> list[int]:
+        choice = (self._variables.get(name) for name in ("chat_template", "tools"))
+        if _MARKS_REPLIES.search(self._template.tokenizer.get_chat_template(*choice)):
+            asked = dict.fromkeys(("tokenize", "return_dict", "return_assistant_tokens_mask"), True)
+            return list(self._render(self._messages, **asked)["assistant_masks"])
+        roles = enumerate(message["role"] for message in self._messages)
+        spans = [self._span_of(index) for index, role in roles if role == "assistant"]
+        # Some tokenizers trim the offsets of a blank token to an empty range at its end.
+        return [
+            any(start < last and min(first, last - 1) < end for start, end in spans)
+            for first, last in offsets
+        ]
+
+    def _span_of(self, index: int) -> tuple[int, int]:
+        """The characters of a reply: what follows the assistant's header, to the turn's end."""
+        before, reply = self._messages[:index], self._messages[index]
+        if before and self._text.startswith(closed := self._render([*before, reply])):
+            return common_length(self._render(before, True), closed), len(closed)
+        # The template rewrites history. A stand-in for the reply shows what surrounds it.
+        stand_in = {"role": "assistant", "content": _STAND_IN}
+        whole = self._render([*before, stand_in, *self._messages[index + 1 :]])
+        head, found, tail = whole.partition(_STAND_IN)
+        if not found:
+            return 0, 0  # The template leaves the reply out.
+        closing = self._render([*before, stand_in]).partition(_STAND_IN)[2]
+        later = tail[common_length(tail, closing) :]
+        if not self._text.endswith(later):
+            raise InputError(
+                f"cannot tell where message {index} ends, as the chat template writes later ones "
+                "differently without it; mark the replies in it with {% generation %}"
+            )
+        return common_length(head, self._text), len(self._text) - len(later)
+
+    def _left_out(self) -> str | None:
+        for message in self._messages:
+            texts = (message.get(key) for key in ("content", "reasoning_content", "thinking"))
+            parts = [p for t in texts if isinstance(t, str) for p in re.split(r"</?think>", t)]
+            calls = [call for call in message.get("tool_calls") or () if isinstance(call, dict)]
+            parts += (str((call.get("function") or call).get("name", "")) for call in calls)
+            for part in map(str.strip, parts):
+                quoted = json.dumps(part, ensure_ascii=False)[1:-1]  # as tools' results may be
+                if part not in self._text and quoted not in self._text:
+                    return part
+        return None
