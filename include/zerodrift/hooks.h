@@ -47,10 +47,10 @@ struct Hook {
 struct Hooks {
   // Returns `count` rows for the batch whose first update follows `step` others. The history has
   // the groups of every batch more than rollout_ahead before it, and those of its own earlier
-  // tries.
+  // tries. Of a finished batch, the groups that dynamic sampling kept come before the others.
   Hook<std::vector<int64_t>(int64_t step, int64_t count, std::span<const ScoredGroup> history)>
       select_prompts;
-  // Returns one advantage for each completion, or one for each of its tokens.
+  // Returns one advantage for each completion, or one for each of its tokens, from -1e15 to 1e15.
   Hook<PerToken(const Rollout& rollout, std::span<const ScoredGroup> scored)> advantage_func;
   Hook<LossOutput(const LossInput& input)> loss_func;
 };

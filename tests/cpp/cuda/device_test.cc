@@ -25,9 +25,10 @@ std::string trained_digest(const std::string& architecture, Options options,
   const TempFolder folder;
   options.device = device;
   options.output_dir = folder / "run";
-  Trainer trainer(tiny_model(architecture), options, tiny_dataset());
+  const bool supervised = options.loss_type == "nll";
+  Trainer trainer(tiny_model(architecture), options, supervised ? tiny_examples() : tiny_dataset());
   const std::string initial = trainer.policy().weights_digest();
-  const Outcome outcome = trainer.train({.reward = tiny_reward});
+  const Outcome outcome = trainer.train(supervised ? Callbacks() : Callbacks{tiny_reward});
   EXPECT_EQ(outcome.step, options.max_steps);
   EXPECT_NE(outcome.weights_digest, initial);
   return outcome.weights_digest;
@@ -55,6 +56,15 @@ TEST(CudaRun, TrainsBiasesAndASoftmaxRouterToTheCpuDigest) {
   options.beta = 0.1;
   options.router_aux_loss_coef = 0.01;
   expect_cpu_digest("qwen2_moe", options);
+}
+
+TEST(CudaRun, TrainsOnSplitPacksOfExamplesToTheCpuDigest) {
+  Options options = supervised_options();
+  options.max_steps = 2;
+  options.pack_tokens = 48;
+  options.micro_batch_tokens = 32;
+  options.router_aux_loss_coef = 0.01;
+  expect_cpu_digest("qwen3_moe", options);
 }
 
 TEST(CudaMemory, RefusesWhatPassesTheLimitAndCountsWhatIsFreed) {

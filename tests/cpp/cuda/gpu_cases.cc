@@ -85,7 +85,7 @@ void negative_zeros(Trial& t) {
 void wide_heads(Trial& t) {
   const auto shape = t.cycle<HeadShape>({{3, 1, 134}, {1, 1, 260}});
   const TrajectoryGroup group{0, Tokens(t.cycle({70, 35})), {{Tokens(5)}}};
-  const MicroBatch batch({&group, 1}, {.groups = {0}, .runs_last_token = true},
+  const MicroBatch batch({&group, 1}, {.packs = {{0}}, .runs_last_token = true},
                          {.chunk_rows = 1024});
   const BatchKv pages(batch.sequences);
   const PagedRows rows = pages.locate(batch.chunks.front().rows);

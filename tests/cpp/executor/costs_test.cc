@@ -5,7 +5,6 @@
 
 #include "api/engine.h"
 #include "executor/cluster.h"
-#include "sources/data_order.h"
 #include "support/steps.h"
 
 namespace zerodrift::test {
@@ -16,17 +15,19 @@ std::string step_within_plan(const Path& model, const Options& options, const Da
   const std::shared_ptr<Communicator> ranks = world();
   const int rank = ranks->rank();
   Engine engine(model, options, ranks);
-  PromptData data(dataset.prompts, options, engine.model.spec());
-  engine.plan_training(training_workload(options, data.longest()));
+  const auto data = make_training_data(dataset, options, engine.model);
+  engine.plan_training(training_workload(options, data->longest()));
   engine.load();
   const RankLayout& layout = *engine.layout;
   const MemoryPlan& plan = engine.plan;
   Executor& executor = *engine.executor;
   executor.together("step", [&] {
     executor.begin_run(true);
-    RolloutSource source(executor, options, data.task({tiny_reward}), options.max_steps,
-                         engine.stop);
-    return TrainingLoop(executor, source, options, RunLength({{0, options.max_steps}})).step().step;
+    const Callbacks callbacks{tiny_reward};
+    const auto source = data->make_source(executor, callbacks, options.max_steps, engine.stop);
+    return TrainingLoop(executor, *source, options, RunLength({{0, options.max_steps}}))
+        .step()
+        .step;
   });
 
   // The plan allows for a full batch of arriving tensors, which would hide any fault in a model
@@ -63,6 +64,23 @@ TEST(RanksMemory, StaysWithinThePlanWhenAllTokensGoToOneRank) {
   options.gradient_checkpointing = true;
   options.dtype = "bfloat16";
   expect_within_plan(lopsided_snowball(1), options, dataset, {{4, 4}, {4, 2, 2, 2}});
+}
+
+TEST(RanksMemory, StaysWithinThePlanWithPacksOfGroupsOrOfExamples) {
+  Options grpo = tiny_options();
+  grpo.ignore_eos = true;
+  for (Options options : {grpo, supervised_options()}) {
+    options.max_steps = 1;
+    options.prompts_per_step = 8;
+    options.pack_tokens = 400;
+    const std::vector<int64_t> lengths(8, 150);
+    const Dataset dataset =
+        options.loss_type == "nll" ? tiny_examples(lengths) : tiny_dataset(lengths);
+    expect_within_plan(lopsided_snowball(2), options, dataset, {{2}, {4, 2}});
+    options.micro_batch_tokens = 96;
+    options.gradient_checkpointing = true;
+    expect_within_plan(lopsided_snowball(1), options, dataset, {{2, 2}});
+  }
 }
 
 // Its experts take 48 MiB, so publications and gradients travel in several batches.

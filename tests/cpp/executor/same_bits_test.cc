@@ -114,6 +114,22 @@ TEST(RanksMatch, WhenSomeGroupsHaveNoAdvantage) {
   EXPECT_PRED_FORMAT2(testing::IsSubstring, "frac_reward_zero_std 0.5\n", record);
 }
 
+TEST(RanksMatch, WithPacksOfGroupsSomeOfWhichHaveNoAdvantage) {
+  for (const double balance : {0.0, 0.05}) {
+    expect_same_bits(tiny_model("qwen3_moe"), [&](Job& job) {
+      job.options.prompts_per_step = 6;
+      job.options.pack_tokens = 40;
+      job.options.micro_batch_tokens = 32;
+      job.options.router_aux_loss_coef = balance;
+      job.callbacks.reward = [](const Rollout& rollout, int64_t step) {
+        Scores scores = tiny_reward(rollout, step);
+        std::fill_n(scores.rewards[0].values.begin() + 3, 3, 1.0);
+        return scores;
+      };
+    });
+  }
+}
+
 TEST(RanksMatch, WithAdapters) {
   for (const char* architecture : {"qwen3_moe", "grug_moe"}) {
     expect_same_bits(tiny_model(architecture), [](Job& job) {

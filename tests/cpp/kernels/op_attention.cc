@@ -111,7 +111,7 @@ void attend_groups(Trial& t) {
   for (int64_t left = t.dice.between(1, 3); left > 0; --left) {
     group.trajectories.push_back({Tokens(t.dice.pick({1, 2, 20, 33, 45}))});
   }
-  const MicroBatch batch({&group, 1}, {.groups = {0}, .runs_last_token = true},
+  const MicroBatch batch({&group, 1}, {.packs = {{0}}, .runs_last_token = true},
                          {.chunk_rows = t.variant % 2 == 0 ? 1024 : kQueryTile});
   const BatchKv pages(batch.sequences);
   const Layer layer(t, t.dice.pick<HeadShape>({{2, 1, 6}, {4, 2, 4}, {1, 1, 18}}), batch.size(),

@@ -40,6 +40,27 @@ Dataset tiny_dataset(const std::vector<int64_t>& lengths) {
   return dataset;
 }
 
+Options supervised_options() {
+  Options options = tiny_options();
+  options.loss_type = "nll";
+  options.prompts_per_step = 4;
+  options.num_generations = Options().num_generations;
+  options.max_completion_length = Options().max_completion_length;
+  return options;
+}
+
+Dataset tiny_examples(const std::vector<int64_t>& lengths) {
+  Dataset dataset;
+  for (const Tokens& tokens : tiny_dataset(lengths).prompts) {
+    const size_t kind = dataset.examples.size() % 3;
+    Example& example = dataset.examples.emplace_back(Example{tokens});
+    for (size_t t = 0; t < tokens.size(); ++t) {
+      example.is_label.push_back(kind == 0 || (kind == 1 ? t >= tokens.size() / 2 : t % 5 < 3));
+    }
+  }
+  return dataset;
+}
+
 Scores tiny_reward(const Rollout& rollout, int64_t /*step*/) {
   Reward reward{"checksum", {}};
   for (const Group& group : rollout.groups) {
@@ -92,7 +113,8 @@ Learned Rig::learn_trajectories(TrainingBatch batch) const {
   }
   Gradients gradients(*device, model.parameters(), model.tied_embedding());
   const auto loss = make_loss(options, model.spec(), batch);
-  const auto plans = plan_update(batch.groups, *loss, model.spec(), limits);
+  const auto plans =
+      plan_update(batch.groups, *loss, model.spec(), limits, options.pack_tokens.value_or(1));
   const auto snapshot = store.snapshot();
   Learned learned{measure_update(*loss, snapshot->version,
                                  forward_backward({*device, model, *snapshot, limits}, *loss,
@@ -110,7 +132,7 @@ Trace Rig::train(const Dataset& dataset) {
     const StepResult result = steps.step();
     trace.digests.push_back(result.weights_digest);
     trace.metrics.push_back(json_line(result.backward.metrics.values()));
-    trace.rollouts.push_back(steps.rollout());
+    if (!dataset.prompts.empty()) trace.rollouts.push_back(steps.rollout());
     trace.work.add(result.backward.work);
   }
   return trace;

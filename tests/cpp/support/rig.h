@@ -19,6 +19,11 @@ Options with_adapters(Options options, bool adapted = true);
 // Random prompts. The default lengths end short of, on and past the edges of tiles and pages.
 Dataset tiny_dataset(const std::vector<int64_t>& lengths = {5, 70, 33, 1, 64, 12});
 
+// The same three updates, each on four examples.
+Options supervised_options();
+// Random examples. By turns, their labels are all their tokens, the last half, and runs of three.
+Dataset tiny_examples(const std::vector<int64_t>& lengths = {5, 70, 33, 2, 64, 12, 3, 9, 40, 7});
+
 // Differs between the completions of a group.
 Scores tiny_reward(const Rollout& rollout, int64_t step);
 
@@ -34,7 +39,7 @@ inline constexpr WorkLimits kRoomy{.chunk_rows = 1 << 14,
 struct Trace {
   std::vector<std::string> digests;  // of the weights after each
   std::vector<std::string> metrics;  // each one's, as a JSON object
-  std::vector<Rollout> rollouts;     // those that each trained on
+  std::vector<Rollout> rollouts;     // those that each trained on, if it sampled
   WorkCounts work;                   // summed
 };
 
@@ -58,7 +63,7 @@ class Rig {
   Learned learn_trajectories(TrainingBatch batch) const;
   Learned learn(const std::vector<Group>& groups,
                 const std::vector<std::vector<double>>& advantages) const;
-  // Makes `max_steps` updates under tiny_reward, through the parity check.
+  // Makes `max_steps` updates on the examples, or under tiny_reward through the parity check.
   Trace train(const Dataset& dataset = tiny_dataset());
 
   ParameterId id_of(const std::string& name) const;

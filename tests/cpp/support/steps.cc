@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "sources/rollouts/rollout_source.h"
 #include "support/folder.h"
 
 namespace zerodrift::test {
@@ -9,11 +10,15 @@ namespace zerodrift::test {
 Steps::Steps(Rig& rig, Rewarder reward, Dataset dataset)
     : rig_(rig),
       dataset_(std::move(dataset)),
-      data_(dataset_.prompts, rig.options, rig.model.spec()),
-      source_(rig.executor, rig.options, data_.task({std::move(reward)}), rig.options.max_steps,
-              never_),
-      loop_(rig.executor, source_, rig.options, RunLength({{0, rig.options.max_steps}})) {
+      callbacks_{std::move(reward)},
+      data_(make_training_data(dataset_, rig.options, rig.model)),
+      source_(data_->make_source(rig.executor, callbacks_, rig.options.max_steps, never_)),
+      loop_(rig.executor, *source_, rig.options, RunLength({{0, rig.options.max_steps}})) {
   rig.executor.begin_run(true);
+}
+
+Rollout Steps::rollout() const {
+  return to_rollout(dynamic_cast<const RolloutSource&>(*source_).current().batch->rollout);
 }
 
 std::string Steps::fingerprint() {

@@ -1,9 +1,9 @@
 #pragma once
 
+#include <memory>
 #include <string>
 
-#include "sources/rollouts/prompt_data.h"
-#include "sources/rollouts/rollout_source.h"
+#include "sources/training_data.h"
 #include "support/rig.h"
 #include "train/training_loop.h"
 
@@ -18,16 +18,17 @@ class Steps {
 
   StepResult step() { return loop_.step(); }
   // The one that the last step trained on.
-  Rollout rollout() const { return to_rollout(source_.current().batch->rollout); }
+  Rollout rollout() const;
   // Stands for the version, the weights, what is published of them, the moments and the step.
   std::string fingerprint();
 
  private:
   Rig& rig_;
   Dataset dataset_;
-  PromptData data_;
+  Callbacks callbacks_;
+  std::unique_ptr<TrainingData> data_;
   StopFlag never_;
-  RolloutSource source_;
+  std::unique_ptr<BatchSource> source_;
   TrainingLoop loop_;
 };
 

@@ -1,7 +1,9 @@
-// Each stored run has made one of two updates on its first batch, and holds a second, scored batch.
-// Their files are never written again: every release must open them as they are.
+// Unless its test says otherwise, a stored run has made one of two updates on its first batch, and
+// holds a second, scored batch. Their files are never written again: every release must open them
+// as they are.
 #include "api/inspect.h"
 #include "support/errors.h"
+#include "support/hooks.h"
 #include "support/job.h"
 
 namespace zerodrift::test {
@@ -58,6 +60,39 @@ TEST_F(FormatOne, WithAMovingReferenceAndAdaptiveEntropyResumesToThePinnedDigest
   fs::copy(stored_ / "../format-1-objectives", job_.folder.path(), fs::copy_options::recursive);
   EXPECT_EQ(job_.resume().weights_digest, "a5f26b0bb1cc14adf1c0955d67775ca4");
   EXPECT_EQ(verify_run({job_.folder.path(), {}, job_.model}), 5);
+}
+
+// It has made three updates, so select_prompts has a history that is in no batch in flight.
+TEST_F(FormatOne, WithHooksDynamicSamplingAndStopStringsResumesToThePinnedDigest) {
+  job_.options.max_steps = 7;
+  job_.options.dynamic_sampling = true;
+  job_.options.stop_strings = {"ab"};
+  for (int32_t token = 0; token < 30; ++token)
+    job_.options.token_texts[token] = token % 2 == 0 ? "a" : "b";
+  job_.callbacks.reward = patchy_reward;
+  job_.callbacks.hooks = {tiny_select_prompts(), tiny_advantage_func(), tiny_loss_func()};
+  fs::copy(stored_ / "../format-1-hooks", job_.folder.path(), fs::copy_options::recursive);
+  EXPECT_EQ(job_.resume().weights_digest, "3db4dbe7a70a4d584e46bcbb6a27b0ed");
+  EXPECT_EQ(verify_run({job_.folder.path(), {}, job_.model}), 7);
+}
+
+// It is a fork of the stored GRPO run, and has made one update on packs of examples.
+TEST_F(FormatOne, ASupervisedForkResumesToThePinnedDigest) {
+  Job job({.max_steps = 4,
+           .prompts_per_step = 3,
+           .loss_type = "nll",
+           .router_aux_loss_coef = 0.1,
+           .learning_rate = 1e-2,
+           .threads = 1,
+           .pack_tokens = 8,
+           .fork_from = "/proc/self/cwd/tests/data/format-1/run/checkpoint-1"},
+          job_.model);
+  job.dataset = tiny_examples({3, 5, 9, 4, 6});
+  const Path stored = stored_ / "../format-1-supervised";
+  fs::copy(stored, job.folder.path(), fs::copy_options::recursive);
+  EXPECT_EQ(job.resume().weights_digest, "9289ba446f7e58335a5f1bd3b1f314b1");
+  EXPECT_EQ(verify_run({job.folder.path(), {}, job.model, stored / "checkpoint-1"}), 3);
+  EXPECT_EQ(diff_runs(stored_ / "run", job.folder.path())["what"], "fork");
 }
 
 TEST_F(FormatOne, ALaterFormatIsRefusedAsSuchAndNotAsDamage) {

@@ -142,6 +142,24 @@ TEST_P(Layout, StarvedKvPoolChangesNoBit) {
   }
 }
 
+TEST_P(Layout, PacksOfGroupsHaveOneAnswerOfTheirOwn) {
+  Experiment e = experiment();
+  e.options.max_steps = 1;
+  e.options.prompts_per_step = 4;
+  e.options.max_completion_length = 20;
+  e.options.router_aux_loss_coef = 0.05;
+  const Trace unpacked = e.run(kRoomy);
+  e.options.pack_tokens = 1;
+  expect_same(unpacked, e.run(kRoomy));
+  e.options.pack_tokens = 260;
+  const Trace packed = e.run(kRoomy);
+  EXPECT_NE(packed.digests, unpacked.digests);
+  const Trace apart = e.run(with(&WorkLimits::merged_packs, 1));
+  EXPECT_EQ(apart.work.micro_batches, 2);
+  expect_same(packed, apart);
+  expect_same(packed, e.run({.head_rows = 7, .kv_pages = e.fewest_pages()}, "cpu", 3));
+}
+
 INSTANTIATE_TEST_SUITE_P(Models, Layout,
                          testing::Combine(testing::Values("qwen3_moe", "llama"), testing::Bool()),
                          [](const auto& one) {
