@@ -162,7 +162,7 @@ std::map<int32_t, std::string> token_texts_from_json(const Json& values) {
       fail("{} must map token ids to bytes in hexadecimal, but has {}: {}", kTokenTexts, item.key(),
            json_line(item.value()));
     };
-    const auto parse = [&](std::string_view digits, int base) {
+    const auto parse = [&](const std::string& digits, int base) {
       uint32_t value = 0;
       const char* end = digits.data() + digits.size();
       const auto [last, error] = std::from_chars(digits.data(), end, value, base);
@@ -170,7 +170,7 @@ std::map<int32_t, std::string> token_texts_from_json(const Json& values) {
       return static_cast<int32_t>(value);
     };
     if (!item.value().is_string()) refuse();
-    const std::string_view digits = item.value().get_ref<const std::string&>();
+    const std::string digits = item.value();
     if (digits.size() % 2 != 0) refuse();
     std::string& text = texts[parse(item.key(), 10)];
     for (size_t i = 0; i < digits.size(); i += 2) {
