@@ -1,4 +1,4 @@
-"""Times zerodrift's GRPOTrainer on the benchmark's workload, with every guarantee on.
+"""Times a trainer of zerodrift's on the benchmark's workload, with every guarantee on.
 
 After each step it prints a JSON line and waits for a line of input; see `harness.race`.
 """
@@ -10,14 +10,39 @@ from typing import Any
 
 import workload
 
-from zerodrift import GRPOConfig, GRPOTrainer
+from zerodrift import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 
 class Turns:
     def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
         if seconds := logs.get("step_time"):
             share = logs.get("publication/time", 0) / seconds
-            workload.end_step(seconds, publication_share=share, digest=logs["weights_digest"])
+            workload.end_step(
+                seconds, publication_share=share, digest=logs["weights_digest"], loss=logs["loss"]
+            )
+
+
+def grpo_trainer(model: str, options: dict[str, Any]) -> GRPOTrainer:
+    options = {
+        "prompts_per_step": workload.PROMPTS_PER_STEP,
+        "num_generations": workload.NUM_GENERATIONS,
+        "max_completion_length": workload.NEW_TOKENS,
+        "ignore_eos": True,
+        "shuffle_dataset": False,
+    } | options
+    loss_func = options.pop("loss_func", None)
+    rows = workload.prompt_rows(model, options["max_steps"] * options["prompts_per_step"])
+    return GRPOTrainer(model, workload.reward, GRPOConfig(**options), rows, loss_func=loss_func)
+
+
+def sft_trainer(model: str, options: dict[str, Any]) -> SFTTrainer:
+    options = {
+        "prompts_per_step": len(workload.ROW_TOKENS),
+        "train_sampling_strategy": "sequential",
+        "router_aux_loss_coef": 0.0,
+    } | options
+    rows = workload.supervised_rows(model, options["max_steps"])
+    return SFTTrainer(model, SFTConfig(**options), train_dataset=rows)
 
 
 def main() -> None:
@@ -25,27 +50,19 @@ def main() -> None:
     parser.add_argument("--model", required=True, help="a folder from workload.make_model")
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--options", type=json.loads, default={}, help="more options, as JSON")
+    parser.add_argument("--sft", action="store_true", help="a supervised step, and not GRPO's")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         options = {
+            "output_dir": folder,
             "max_steps": arguments.steps,
-            "prompts_per_step": workload.PROMPTS_PER_STEP,
-            "num_generations": workload.NUM_GENERATIONS,
-            "max_completion_length": workload.NEW_TOKENS,
-            "ignore_eos": True,
-            "shuffle_dataset": False,
             "save_strategy": "no",
             "logging_steps": 1,
             "disable_tqdm": True,
         } | arguments.options
-        prompts = arguments.steps * options["prompts_per_step"]
-        GRPOTrainer(
-            model=arguments.model,
-            reward_funcs=workload.reward,
-            args=GRPOConfig(folder, **options),
-            train_dataset=workload.prompt_rows(arguments.model, prompts),
-            callbacks=[Turns()],
-        ).train()
+        trainer = (sft_trainer if arguments.sft else grpo_trainer)(arguments.model, options)
+        trainer.add_callback(Turns())
+        trainer.train()
 
 
 if __name__ == "__main__":

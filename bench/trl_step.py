@@ -1,10 +1,11 @@
-"""Times TRL's GRPOTrainer on the benchmark's workload, at its fastest settings on a CPU.
+"""Times a trainer of TRL's on the benchmark's workload, at its fastest settings on a CPU.
 
 After each step it prints a JSON line and waits for a line of input; see `harness.race`.
 """
 
 import argparse
 import contextlib
+import functools
 import json
 import os
 import sys
@@ -30,6 +31,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--micro-batch", type=int, default=8, choices=divisors)
     parser.add_argument("--lora-r", type=int, help="train LoRA of this rank on all linear layers")
     parser.add_argument("--blas", help="a BLAS library to use in place of PyTorch's own")
+    parser.add_argument("--sft", action="store_true", help="a supervised step, and not GRPO's")
+    parser.add_argument("--options", type=json.loads, default={}, help="more options, as JSON")
     return parser.parse_args()
 
 
@@ -40,6 +43,17 @@ def restart_with(settings: dict[str, str]) -> None:
 
 
 def trl_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    if arguments.sft:
+        rows, own = len(workload.ROW_TOKENS), {"train_sampling_strategy": "sequential"}
+    else:
+        rows = COMPLETIONS
+        own = {
+            "beta": 0.0,
+            "num_generations": workload.NUM_GENERATIONS,
+            "max_completion_length": workload.NEW_TOKENS,
+            "generation_kwargs": {"min_new_tokens": workload.NEW_TOKENS},
+            "shuffle_dataset": False,
+        }
     config = json.loads((Path(arguments.model) / "config.json").read_text())
     experts = {"experts_implementation": "grouped_mm"} if "moe" in config["model_type"] else {}
     return {
@@ -48,18 +62,15 @@ def trl_settings(arguments: argparse.Namespace) -> dict[str, Any]:
         "bf16": False,
         "gradient_checkpointing": False,
         "optim": "adamw_torch_fused",
-        "beta": 0.0,
         "router_aux_loss_coef": 0.0,
         "max_steps": arguments.steps,
         "per_device_train_batch_size": arguments.micro_batch,
-        "gradient_accumulation_steps": COMPLETIONS // arguments.micro_batch,
-        "num_generations": workload.NUM_GENERATIONS,
-        "max_completion_length": workload.NEW_TOKENS,
-        "generation_kwargs": {"min_new_tokens": workload.NEW_TOKENS},
-        "shuffle_dataset": False,
         "save_strategy": "no",
         "report_to": "none",
         "disable_tqdm": True,
+        "gradient_accumulation_steps": rows // arguments.micro_batch,
+        **own,
+        **arguments.options,
     }
 
 
@@ -68,7 +79,7 @@ def train(arguments: argparse.Namespace, output_dir: str) -> None:
     from datasets import Dataset
     from peft import LoraConfig
     from transformers import TrainerCallback
-    from trl import GRPOConfig, GRPOTrainer
+    from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
     versions = {name: version(name) for name in ("trl", "transformers", "torch", "peft")}
     sampling: list[float] = []
@@ -79,7 +90,8 @@ def train(arguments: argparse.Namespace, output_dir: str) -> None:
 
         def on_step_end(self, *_: Any, **__: Any) -> None:
             seconds = time.perf_counter() - self.start
-            workload.end_step(seconds, sampling_seconds=sampling.pop(), versions=versions)
+            workload.end_step(seconds, sampling_seconds=sum(sampling), versions=versions)
+            sampling.clear()
 
     class TimedTrainer(GRPOTrainer):
         def _generate(self, *args: Any, **kwargs: Any) -> Any:
@@ -91,13 +103,17 @@ def train(arguments: argparse.Namespace, output_dir: str) -> None:
                 raise RuntimeError(f"TRL did not run the workload: its lengths were {lengths}")
             return result
 
-    rank = arguments.lora_r
-    prompts = arguments.steps * workload.PROMPTS_PER_STEP
-    TimedTrainer(
+    rank, settings = arguments.lora_r, trl_settings(arguments)
+    if arguments.sft:
+        rows = workload.supervised_rows(arguments.model, arguments.steps)
+        make = functools.partial(SFTTrainer, args=SFTConfig(output_dir, **settings))
+    else:
+        rows = workload.prompt_rows(arguments.model, arguments.steps * workload.PROMPTS_PER_STEP)
+        args = GRPOConfig(output_dir, **settings)
+        make = functools.partial(TimedTrainer, reward_funcs=workload.reward, args=args)
+    make(
         model=arguments.model,
-        reward_funcs=workload.reward,
-        args=GRPOConfig(output_dir, **trl_settings(arguments)),
-        train_dataset=Dataset.from_list(workload.prompt_rows(arguments.model, prompts)),
+        train_dataset=Dataset.from_list(rows),
         callbacks=[StepTimer()],
         peft_config=LoraConfig(r=rank, target_modules="all-linear") if rank else None,
     ).train()

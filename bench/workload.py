@@ -1,4 +1,4 @@
-"""The GRPO step that both sides of the benchmark run: models, prompts and reward."""
+"""The steps that both sides of the benchmark run: models, rows and reward."""
 
 import json
 import random
@@ -11,6 +11,9 @@ PROMPTS_PER_STEP = 4
 NUM_GENERATIONS = 8
 PROMPT_TOKENS = 128
 NEW_TOKENS = 64
+# The rows of a supervised step, from 32 to 512 tokens in equal ratios. They are in order of length,
+# which spares a trainer that pads its micro-batches as much as any grouping could.
+ROW_TOKENS = [round(32 * 16 ** (index / 31)) for index in range(32)]
 
 SPECIAL_TOKENS = ["<pad>", "<unk>", "</s>"]
 COMMON = {
@@ -104,14 +107,23 @@ def write_tokenizer(folder: Path, vocab_size: int) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def prompt_rows(model: str | Path, count: int) -> list[dict[str, str]]:
-    """That many prompts of exactly `PROMPT_TOKENS` tokens."""
+def random_texts(model: str | Path, lengths: list[int]) -> list[str]:
+    """A text of each of these numbers of tokens."""
     vocab_size = json.loads((Path(model) / "config.json").read_text())["vocab_size"]
     ids, generator = range(len(SPECIAL_TOKENS), vocab_size), random.Random(0)
-    return [
-        {"prompt": " ".join(f"w{index}" for index in generator.choices(ids, k=PROMPT_TOKENS))}
-        for _ in range(count)
-    ]
+    return [" ".join(f"w{index}" for index in generator.choices(ids, k=k)) for k in lengths]
+
+
+def prompt_rows(model: str | Path, count: int) -> list[dict[str, str]]:
+    return [{"prompt": text} for text in random_texts(model, [PROMPT_TOKENS] * count)]
+
+
+def supervised_rows(model: str | Path, steps: int) -> list[dict[str, str]]:
+    """A quarter of each row is its prompt. The trainer adds the last token, an EOS."""
+    parts = [k for size in ROW_TOKENS * steps for k in (size // 4, size - size // 4 - 1)]
+    texts = random_texts(model, parts)
+    pairs = zip(texts[::2], texts[1::2], strict=True)
+    return [{"prompt": prompt, "completion": f" {completion}"} for prompt, completion in pairs]
 
 
 def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:

@@ -1,11 +1,13 @@
 """Supervised training against TRL's SFTTrainer, live: ids, labels, losses and weights."""
 
+import itertools
 import json
 import shutil
 from importlib.resources import files
 
 import numpy as np
 import pytest
+import torch
 import trl
 from datasets import Dataset
 from safetensors.numpy import load_file
@@ -18,6 +20,8 @@ from transformers import AutoTokenizer, EarlyStoppingCallback
 import zerodrift
 from zerodrift import _engine
 from zerodrift.hub import resolve_model
+from zerodrift.text import Tokenizer
+from zerodrift.text.conversations import Conversation
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VARIANT = Variant(
@@ -83,7 +87,7 @@ CASES = {
     "completion": (COMPLETIONS, {}, None),
     "completion-and-prompt": (COMPLETIONS, {"completion_only_loss": False}, None),
     "completion-cut-away": (COMPLETIONS, {"max_length": 7}, None),
-    "completion-dft": (COMPLETIONS, {"loss_type": "dft", "learning_rate": 1.0}, None),
+    "completion-dft": (COMPLETIONS, {"loss_type": "dft", "adam_epsilon": 1e-7}, None),
     "conversation": (CHATS, {}, None),
     "conversation-replies": (CHATS, ONLY_REPLIES, None),
     "conversation-marked": (CHATS, ONLY_REPLIES, "qwen3_training"),
@@ -106,6 +110,19 @@ def base(tmp_path_factory):
     write_model(folder, VARIANT, random_weights(VARIANT, seed=0))
     AutoTokenizer.from_pretrained(resolve_model(SMOLLM2, weights=False)).save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(autouse=True)
+def exact_gradient_norm(monkeypatch):
+    """In FP32, PyTorch's norm of a large head loses its small terms, up to 1e-4 of the whole."""
+
+    def clip(_, parameters, limit):
+        parameters = list(parameters)
+        norm = torch.cat([one.grad.flatten() for one in parameters]).double().norm().float()
+        torch.nn.utils.clip_grads_with_norm_(parameters, limit, norm)
+        return norm
+
+    monkeypatch.setattr("accelerate.Accelerator.clip_grad_norm_", clip)
 
 
 def with_template(base, name, folder):
@@ -246,6 +263,32 @@ def test_a_reply_after_a_template_that_opens_the_think_block_gets_no_second_one(
     assert text.count("<think>") == text.count("</think>") == 1
 
 
+@pytest.mark.parametrize(
+    ("name", "tokens", "expected"),
+    [
+        ("phi3", ["<|user|>", "<|assistant|>", "<|end|>"], "A1<|end|>\n"),
+        ("gptoss", ["<|start|>", "<|end|>", "<|return|>"], "<|channel|>final<|message|>A1<|end|>"),
+        ("llama3_2", ["<|start_header_id|>", "<|eot_id|>"], "A1<|eot_id|>"),
+        ("gemma3", ["<start_of_turn>", "<end_of_turn>"], "A1<end_of_turn>\n"),
+    ],
+)
+def test_a_reply_ends_with_its_own_turn_under_other_templates(
+    name, tokens, expected, base, tmp_path
+):
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    tokenizer.add_tokens(tokens, special_tokens=True)
+    tokenizer.chat_template = template(name)
+    tokenizer.save_pretrained(tmp_path)
+    chat = Conversation("", [], turns([("Q1", "A1"), ("Q2", "A2")]), {})
+    (row,) = Tokenizer.load(tmp_path).encode_conversations([chat], find_replies=True)
+    first, _ = (
+        list(run)
+        for on, run in itertools.groupby(zip(row.ids, row.in_reply, strict=True), lambda p: p[1])
+        if on
+    )
+    assert tokenizer.decode([token for token, _ in first]) == expected
+
+
 def test_trls_own_config_is_understood(base, tmp_path):
     args = trl.SFTConfig(str(tmp_path), use_cpu=True, max_length=64, gradient_accumulation_steps=2)
     ours = zerodrift.SFTTrainer(str(base), args, train_dataset=TEXTS).args
@@ -280,5 +323,6 @@ def test_transformers_early_stopping_ends_both_at_one_step_with_one_best(base, t
         trainer.train()
         kept = sorted(path.name for path in (tmp_path / side.__name__).glob("checkpoint-*"))
         ends.append((trainer.state.global_step, trainer.state.best_global_step, kept))
-        assert trainer.evaluate()["eval_loss"] == pytest.approx(trainer.state.best_metric, rel=1e-6)
+        if side is zerodrift:
+            assert trainer.evaluate()["eval_loss"] == trainer.state.best_metric
     assert ends[0] == ends[1] == (4, 1, ["checkpoint-1", "checkpoint-4"])

@@ -1,13 +1,13 @@
 """A tiny model, and short ways to train it through Python and through the command line."""
 
-import json
 import string
 
 import pytest
-from runs import SMALL_RUN, Finished, as_flags, variety
+from runs import SMALL_RUN, SMALL_SFT, Finished, as_flags, variety, write_rows
 
-from zerodrift import GRPOConfig, GRPOTrainer, toy
+from zerodrift import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer, toy
 from zerodrift.cli import main
+from zerodrift.cli.commands import HOOKS
 
 CHAT_TEMPLATE = (
     "{% for message in messages %}[{{ message.role }}]{{ message.content }}{% endfor %}"
@@ -31,9 +31,7 @@ def prompt_rows():
 
 @pytest.fixture
 def dataset_file(tmp_path, prompt_rows):
-    path = tmp_path / "rows.jsonl"
-    path.write_text("".join(json.dumps(row) + "\n" for row in prompt_rows))
-    return path
+    return write_rows(tmp_path / "rows.jsonl", prompt_rows)
 
 
 @pytest.fixture
@@ -41,10 +39,32 @@ def make_trainer(model, prompt_rows, tmp_path):
     """Builds a trainer on `tmp_path / run`. Keywords that it does not name are options."""
 
     def make(run="run", *, rewards=variety, rows=prompt_rows, model=model, **options):
-        names = ("eval_dataset", "callbacks", "processing_class")
+        names = ("eval_dataset", "callbacks", "processing_class", *HOOKS)
         arguments = {name: options.pop(name, None) for name in names}
         args = GRPOConfig(tmp_path / run, **{**SMALL_RUN, **options})
         return GRPOTrainer(model, rewards, args, rows, **arguments)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def example_rows():
+    """Of uneven length."""
+    return [
+        {"prompt": row["prompt"], "completion": row["answer"] * (1 + 3 * index)}
+        for index, row in enumerate(toy.rows()[:7])
+    ]
+
+
+@pytest.fixture
+def make_sft(model, example_rows, tmp_path):
+    """As `make_trainer`."""
+
+    def make(run="run", *, rows=example_rows, model=model, **options):
+        names = ("eval_dataset", "callbacks", "formatting_func", "peft_config")
+        arguments = {name: options.pop(name, None) for name in names}
+        args = SFTConfig(tmp_path / run, **{**SMALL_SFT, **options})
+        return SFTTrainer(model, args, train_dataset=rows, **arguments)
 
     return make
 

@@ -15,6 +15,8 @@ SMALL_RUN = {
     "learning_rate": 1e-3,
     "threads": 1,
 }
+# With 7 rows an epoch is 3 steps.
+SMALL_SFT = {"max_steps": 4, "prompts_per_step": 3, "learning_rate": 1e-2, "threads": 1}
 VARIETY = f"{__file__}:variety"
 
 
@@ -52,7 +54,13 @@ def digest(trainer, **arguments):
 
 
 def logs(run):
-    return {name: read_log(run / name) for name in LOGS if (run / name).exists()}
+    names = (*LOGS, "examples.jsonl", "losses.jsonl")
+    return {name: read_log(run / name) for name in names if (run / name).exists()}
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
 
 
 def saved_steps(run):

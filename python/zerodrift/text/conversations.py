@@ -59,8 +59,7 @@ class _Rendering:
         self._text: str = self._render(self._messages)
 
     def encode(self, find_replies: bool) -> Encoded:
-        tokenizer = self._template.tokenizer
-        whole = tokenizer(self._text, add_special_tokens=False, return_offsets_mapping=True)
+        whole = self._tokenize(self._text)
         prompt_ids = self._render(self._prompt, True, tokenize=True) if self._prompt else []
         in_reply = self._reply_mask(whole["offset_mapping"]) if find_replies else None
         return Encoded(whole["input_ids"], prompt_ids, in_reply, self._left_out())
@@ -84,9 +83,9 @@ class _Rendering:
 
     def _span_of(self, index: int) -> tuple[int, int]:
         """The characters of a reply: what follows the assistant's header, to the turn's end."""
-        before, reply = self._messages[:index], self._messages[index]
-        if before and self._text.startswith(closed := self._render([*before, reply])):
-            return common_length(self._render(before, True), closed), len(closed)
+        before, text = self._messages[:index], self._text
+        if before and text.startswith(closed := self._render(self._messages[: index + 1])):
+            return common_length(self._render(before, True), text), len(closed)
         # The template rewrites history. A stand-in for the reply shows what surrounds it.
         stand_in = {"role": "assistant", "content": _STAND_IN}
         whole = self._render([*before, stand_in, *self._messages[index + 1 :]])
@@ -94,13 +93,27 @@ class _Rendering:
         if not found:
             return 0, 0  # The template leaves the reply out.
         closing = self._render([*before, stand_in]).partition(_STAND_IN)[2]
-        later = tail[common_length(tail, closing) :]
-        if not self._text.endswith(later):
+        later = tail[self._closing_length(tail, closing) :]
+        if not text.endswith(later):
             raise InputError(
                 f"cannot tell where message {index} ends, as the chat template writes later ones "
                 "differently without it; mark the replies in it with {% generation %}"
             )
-        return common_length(head, self._text), len(self._text) - len(later)
+        if before and text.startswith(self._render(before)):
+            head = self._render(before, True)
+        return common_length(head, text), len(text) - len(later)
+
+    def _closing_length(self, tail: str, closing: str) -> int:
+        """How much of what follows a reply belongs to its turn, which as the last has `closing`."""
+        if not (tail and closing):
+            return 0
+        ours, last = (self._tokenize(text) for text in (tail, closing))
+        # Some templates end the last turn with another token than the others.
+        tokens = max(1, common_length(ours["input_ids"], last["input_ids"]))
+        return int(ours["offset_mapping"][tokens - 1][1])
+
+    def _tokenize(self, text: str) -> Any:
+        return self._template.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
 
     def _left_out(self) -> str | None:
         for message in self._messages:

@@ -114,8 +114,9 @@ class Hooks:
         try:
             yield
         except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+            found = " ".join(excerpt(returned).split())
             raise RunError(
-                f"{self._who(kind)} must return {wanted}, not {excerpt(returned)}: {error}"
+                f"{self._who(kind)} must return {wanted}, not {found}: {error}"
             ) from None
 
 
