@@ -17,9 +17,7 @@ class Turns:
     def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
         if seconds := logs.get("step_time"):
             share = logs.get("publication/time", 0) / seconds
-            workload.end_step(
-                seconds, publication_share=share, digest=logs["weights_digest"], loss=logs["loss"]
-            )
+            workload.end_step(seconds, publication_share=share, digest=logs["weights_digest"])
 
 
 def grpo_trainer(model: str, options: dict[str, Any]) -> GRPOTrainer:

@@ -1,4 +1,4 @@
-"""A whole GRPO step, ours and TRL's in turn, on the same files and threads."""
+"""A whole GRPO or SFT step, ours and TRL's in turn, on the same files and threads."""
 
 import argparse
 import os
@@ -10,6 +10,7 @@ from harness import GIB, Command
 
 # The peer's fastest micro-batch for each shape.
 PEER_MICRO_BATCH = {"moe-s": 8, "dense-135m": 4, "tiny": 8}
+PEER_SFT_MICRO_BATCH = {"moe-s": 4, "dense-135m": 2, "tiny": 8}
 LORA_RANK = 16
 MATMUL_PROBE = """
 import timeit, torch
@@ -29,13 +30,19 @@ def faster_blas(python: str, library: str) -> str | None:
 
 
 def peer(arguments: argparse.Namespace, shape: str, *more: object) -> Command:
+    micro_batch = (PEER_SFT_MICRO_BATCH if arguments.sft else PEER_MICRO_BATCH)[shape]
     return [
         arguments.peer_python,
         harness.HERE / "trl_step.py",
         *("--model", harness.model_folder(shape), "--threads", arguments.threads),
-        *("--micro-batch", PEER_MICRO_BATCH[shape], *more),
+        *("--micro-batch", micro_batch, *more, *["--sft"] * arguments.sft),
         *(("--blas", arguments.peer_blas) if arguments.peer_blas else ()),
     ]
+
+
+def ours(arguments: argparse.Namespace, shape: str, **options: object) -> Command:
+    command = harness.ours(shape, {"threads": arguments.threads, **options})
+    return [*command, *["--sft"] * arguments.sft]
 
 
 def compare(shape: str, steps: int, sides: dict[str, Command]) -> dict[str, str]:
@@ -61,6 +68,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--peer-blas", help="a BLAS library for the peer, if it is the faster")
     parser.add_argument("--no-lora", action="store_true", help="leave out the LoRA rows")
+    parser.add_argument("--sft", action="store_true", help="a supervised step, and not GRPO's")
     arguments = parser.parse_args()
 
     print(f"{harness.hardware()}; {arguments.threads} threads; median step after the first")
@@ -68,17 +76,14 @@ def main() -> None:
         arguments.peer_blas = faster_blas(arguments.peer_python, arguments.peer_blas)
     harness.table(["Model", "Trainer", "Step", "Speed", "Peak memory", "Of TRL's"])
     for shape in arguments.shapes:
-        threads = {"threads": arguments.threads}
         sides = {"TRL": peer(arguments, shape)}
         for dtype in ("float32", "bfloat16"):
-            sides[f"zerodrift, {dtype}"] = harness.ours(shape, {**threads, "dtype": dtype})
+            sides[f"zerodrift, {dtype}"] = ours(arguments, shape, dtype=dtype)
         versions = compare(shape, arguments.steps, sides)
         if shape == "dense-135m" and not arguments.no_lora:
             sides = {
                 f"TRL with PEFT, rank {LORA_RANK}": peer(arguments, shape, "--lora-r", LORA_RANK),
-                f"zerodrift, LoRA rank {LORA_RANK}": harness.ours(
-                    shape, {**threads, "lora_r": LORA_RANK}
-                ),
+                f"zerodrift, LoRA rank {LORA_RANK}": ours(arguments, shape, lora_r=LORA_RANK),
             }
             compare(shape, arguments.steps, sides)
     print("\n" + ", ".join(f"{name} {number}" for name, number in versions.items()))

@@ -131,8 +131,25 @@ def ranks() -> None:
         )
 
 
+def hook() -> None:
+    """A side's place in the round can bias it, so each has two places."""
+    dapo = {"loss_func": f"{harness.HERE.parent / 'tests/python/user_hooks.py'}:dapo"}
+    harness.table(["Model", "Built in", "As a loss_func", "Time", "Digests"])
+    for shape in ("moe-s", "dense-135m"):
+        sides = [harness.ours(shape, options) for options in ({}, dapo, dapo, {})]
+        first, second, third, fourth = harness.race(7, sides)
+        harness.row(
+            shape,
+            f"{statistics.median(first.times + fourth.times):.2f} s",
+            f"{statistics.median(second.times + third.times):.2f} s",
+            f"{(first.speedup(second) + fourth.speedup(third)) / 2 - 1:+.1%}",
+            f"{first.digest}, {second.digest}",
+        )
+
+
 SECTIONS: dict[str, Callable[[], None]] = {
     "growth": growth,
+    "hook": hook,
     "limits": limits,
     "long": long_completions,
     "modes": modes,

@@ -148,10 +148,11 @@ def test_trls_quick_start_runs_with_only_its_imports_changed(library, tmp_path, 
     assert moved == pytest.approx(1.5e-3, rel=0.02)
 
 
-def test_the_benchmarks_sides_run_the_workload_in_turn(tmp_path):
+@pytest.mark.parametrize("flags", [[], ["--sft"]], ids=["grpo", "sft"])
+def test_the_benchmarks_sides_run_the_workload_in_turn(flags, tmp_path):
     workload.make_model("tiny", tmp_path)
     commands = [
-        [sys.executable, harness.HERE / script, "--model", tmp_path]
+        [sys.executable, harness.HERE / script, "--model", tmp_path, *flags]
         for script in ("trl_step.py", "our_step.py")
     ]
     theirs, ours = harness.race(2, commands)
