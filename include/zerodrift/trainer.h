@@ -40,9 +40,9 @@ struct Callbacks {
   std::function<void(const std::string& metrics)> on_step;  // the step's line of metrics.jsonl
   std::function<void(const std::filesystem::path& checkpoint)> on_save;
   std::function<void(const std::string& text)> on_notice;
-  // The step of the best checkpoint so far, if there is one. Pruning spares it, and a run that
-  // finishes takes its weights for final/.
+  // The step of the best checkpoint so far, if there is one. Pruning spares it.
   std::function<std::optional<int64_t>()> best_step;
+  bool end_with_best = true;  // A run that finishes takes that checkpoint's weights for final/.
 
   Hooks hooks;
 };

@@ -150,6 +150,7 @@ class Trainer:
         resume: bool | str = False,
         hooks: Mapping[str, tuple[str, Callable[..., Any]]] = {},
         best_step: Callable[[], int | None] | None = None,
+        end_with_best: bool = True,
     ) -> Outcome:
         """Runs the loop, and writes metrics.jsonl, rollouts.jsonl, checkpoints and final/.
 
@@ -164,8 +165,8 @@ class Trainer:
         `hooks` has a name and a function for any of these, which the caller's thread calls:
         `select_prompts(step, count, scored_groups)` returns rows; `advantage_func(rollout,
         scored_groups)` returns an FP64 array for each completion; `loss_func(step, keywords)`
-        returns the loss and such arrays. Pruning spares the checkpoint of `best_step()`, and a
-        finished run ends with its weights.
+        returns the loss and such arrays. Pruning spares the checkpoint of `best_step()`, and with
+        `end_with_best` a finished run takes its weights.
         """
     def together(self, lead: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """Under mpirun, all ranks call it; rank 0 runs `lead`, and all get its result as JSON."""

@@ -76,6 +76,8 @@ class Model:
                 same_model = earlier.get("model") == str(folder.absolute())
                 recorded = earlier.get("options", {}).get("valid_vocab_size") if same_model else 0
                 options["valid_vocab_size"] = recorded or tokenizer.size
+            if settings.method == "sft":  # The saved model must stop where its rows did.
+                options["eos_token_ids"] = [*settings["eos_token_ids"], *tokenizer.eos_token_ids]
             options.setdefault("eos_token_ids", list(tokenizer.eos_token_ids))
         model = cls(folder, tokenizer, options, config)
         model.check_ids(settings["eos_token_ids"], "eos_token_ids")
@@ -140,7 +142,7 @@ class Model:
         return self if plain else self.for_conversations(settings)
 
     def for_conversations(self, settings: Settings) -> Model:
-        if "eos_token_ids" in settings.values:
+        if "eos_token_ids" in settings.values and settings.method == "grpo":
             return self
         closing = end_of_turn(self.require_tokenizer(), settings["chat_template_kwargs"] or {})
         ids = list(dict.fromkeys([*self.options.get("eos_token_ids", ()), *closing]))

@@ -128,8 +128,8 @@ struct Trainer::State {
     }
     if (options.lora_dropout != 0) {
       texts.emplace_back(
-          "lora_dropout is treated as 0: with dropout, the learner would score another policy than "
-          "the one that samples.");
+          "lora_dropout is treated as 0: the model that learns must be the one that is sampled "
+          "from, evaluated and saved.");
     }
     return texts;
   }

@@ -117,7 +117,7 @@ Scores to_scores(nb::handle returned) {
 
 nb::object train(Trainer& trainer, nb::handle reward, nb::handle on_step, nb::handle on_notice,
                  nb::handle on_start, nb::handle on_save, nb::handle resume, nb::handle hooks,
-                 nb::handle best_step) {
+                 nb::handle best_step, bool end_with_best) {
   const auto call = [](nb::handle function, const Json& argument) {
     const nb::gil_scoped_acquire held;
     function(to_python(argument));
@@ -132,6 +132,7 @@ nb::object train(Trainer& trainer, nb::handle reward, nb::handle on_step, nb::ha
                       .on_step = [&](const std::string& line) { call(on_step, Json::parse(line)); },
                       .on_save = [&](const Path& folder) { call(on_save, folder.string()); },
                       .on_notice = [&](const std::string& text) { call(on_notice, text); },
+                      .end_with_best = end_with_best,
                       .hooks = to_hooks(hooks)};
   if (reward.is_none()) callbacks.reward = nullptr;
   if (!best_step.is_none()) {
@@ -227,7 +228,8 @@ void bind_trainer(nb::module_& module) {
       .def_prop_ro("policy", &Trainer::policy)
       .def_prop_ro("total_steps", &Trainer::total_steps)
       .def("train", &train, "reward"_a.none(), "on_step"_a, "on_notice"_a, "on_start"_a,
-           "on_save"_a, "resume"_a = false, "hooks"_a = nb::dict(), "best_step"_a = nb::none())
+           "on_save"_a, "resume"_a = false, "hooks"_a = nb::dict(), "best_step"_a = nb::none(),
+           "end_with_best"_a = true)
       .def("together", &together, "lead"_a)
       .def("request_stop", &Trainer::request_stop)
       .def("request_finish", &Trainer::request_finish)

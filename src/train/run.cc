@@ -49,7 +49,7 @@ Outcome Run::train() {
   if (early || options_.save_steps > 0) save();
   const bool stopped = early && !setup_.finish_requested;
   if (!stopped) {
-    load_best();
+    if (setup_.callbacks.end_with_best) load_best();
     export_model();
   }
   return {loop_->steps_done(), stopped, policy_.digest().hex()};

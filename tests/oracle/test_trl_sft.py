@@ -15,7 +15,7 @@ from tiny_models.draws import random_weights
 from tiny_models.files import write_model
 from tiny_models.tensors import fuse
 from tiny_models.variants import VARIANTS, Variant
-from transformers import AutoTokenizer, EarlyStoppingCallback
+from transformers import AutoTokenizer, EarlyStoppingCallback, TrainingArguments
 
 import zerodrift
 from zerodrift import _engine
@@ -87,7 +87,7 @@ CASES = {
     "completion": (COMPLETIONS, {}, None),
     "completion-and-prompt": (COMPLETIONS, {"completion_only_loss": False}, None),
     "completion-cut-away": (COMPLETIONS, {"max_length": 7}, None),
-    "completion-dft": (COMPLETIONS, {"loss_type": "dft", "adam_epsilon": 1e-7}, None),
+    "completion-dft": (COMPLETIONS, {"loss_type": "dft", "adam_epsilon": 1e-6}, None),
     "conversation": (CHATS, {}, None),
     "conversation-replies": (CHATS, ONLY_REPLIES, None),
     "conversation-marked": (CHATS, ONLY_REPLIES, "qwen3_training"),
@@ -96,6 +96,7 @@ CASES = {
     "reply-both-masks": (LONG_REPLIES, ONLY_REPLIES, None),
     "tools": (TOOL_USE, {}, "qwen2_5"),
     "tools-replies": (TOOL_USE, ONLY_REPLIES, "qwen2_5"),
+    "ids-unmasked": (IDS, {}, None),
     "ids": (IDS, {"completion_only_loss": True}, None),
 }
 
@@ -287,6 +288,18 @@ def test_a_reply_ends_with_its_own_turn_under_other_templates(
         if on
     )
     assert tokenizer.decode([token for token, _ in first]) == expected
+
+
+def test_a_reply_keeps_a_first_character_that_the_generation_prompt_has_too(base, tmp_path):
+    rows = [{"messages": turns([("A?", "<answer>1</answer>"), ("B?", "Two.")])}]
+    _, labelled = labelled_text(base, "qwen3_thinking_2507", rows, tmp_path, **ONLY_REPLIES)
+    assert labelled[0] == "<answer>1</answer><|im_end|>\n"
+
+
+def test_transformers_own_arguments_are_understood(base, tmp_path):
+    args = TrainingArguments(str(tmp_path), use_cpu=True, max_steps=3)
+    ours = zerodrift.SFTTrainer(str(base), args, train_dataset=TEXTS).args
+    assert (ours.max_steps, ours.learning_rate) == (3, args.learning_rate)
 
 
 def test_trls_own_config_is_understood(base, tmp_path):

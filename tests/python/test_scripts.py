@@ -248,7 +248,7 @@ def test_an_assignment_that_changes_nothing_is_announced_or_refused(make_trainer
     trainer = make_trainer()
     with pytest.raises(AttributeError, match="save_model"):
         trainer.model.eval()
-    ways = {"train_dataset": "new trainer", "beta": "GRPOConfig", "temperature": "GRPOConfig"}
+    ways = {"train_dataset": "new trainer", "beta": "in the config", "temperature": "in the config"}
     for name, way in ways.items():
         setattr(trainer, name, 1)
         assert re.search(f"trainer.{name} has no effect.*{way}", capsys.readouterr().err)

@@ -3,14 +3,15 @@
 import dataclasses
 import json
 import shutil
+import signal
 
 import numpy as np
 import pytest
 from mpi_jobs import mpirun, needs_mpi
-from runs import SMALL_SFT, command_line, digest, logs, write_rows
+from runs import SMALL_SFT, command_line, digest, logs, saved_steps, write_rows
 from safetensors.numpy import load_file, save_file
 
-from zerodrift import GRPOConfig, InputError, SFTConfig, SFTTrainer, TrlParser, toy
+from zerodrift import GRPOConfig, InputError, SFTConfig, SFTTrainer, TrlParser, _engine, toy
 
 
 @pytest.fixture
@@ -162,11 +163,55 @@ def test_lora_on_an_end_token_that_was_never_trained_gets_a_notice(
 
 
 def test_the_saved_model_stops_at_the_token_that_ended_its_rows(make_sft, tmp_path):
-    make_sft(eos_token="]", max_steps=1).train()
+    make_sft(eos_token="]", eos_token_ids=[5], max_steps=1).train()
     final = tmp_path / "run" / "final"
     assert json.loads((final / "tokenizer_config.json").read_text())["eos_token"] == "]"
     (last,) = {line["labels"][-1] for line in logs(tmp_path / "run")["examples.jsonl"]}
     assert last != toy.END_ID
-    assert last in json.loads((final / "generation_config.json").read_text())["eos_token_id"]
+    saved = json.loads((final / "generation_config.json").read_text())["eos_token_id"]
+    assert saved == [toy.END_ID, 5, last]
     with pytest.raises(InputError, match="no token of the tokenizer"):
         make_sft(eos_token="<stop>")
+
+
+def test_a_signal_cuts_an_evaluation_short(make_sft, tmp_path, monkeypatch):
+    pieces, evaluate = [], _engine.Policy.evaluate
+
+    def counting(policy, examples, options):
+        pieces.append(len(examples))
+        if len(pieces) == 2:
+            signal.raise_signal(signal.SIGINT)
+        return evaluate(policy, examples, options)
+
+    options = {"eval_dataset": [{"text": "abc"}] * 4000, "eval_steps": 3}
+    monkeypatch.setattr(_engine.Policy, "evaluate", counting)
+    with pytest.raises(KeyboardInterrupt):
+        make_sft(**options).train()
+    assert (pieces, saved_steps(tmp_path / "run")) == ([1024, 1024], [3])
+    trainer = make_sft(**options)
+    trainer.train(resume_from_checkpoint=True)
+    evaluations = logs(tmp_path / "run")["eval.jsonl"]
+    assert [(entry["step"], entry["eval_num_labels"]) for entry in evaluations] == [
+        (3, 12000),
+        (4, 12000),
+    ]
+    assert evaluations[1]["eval_loss"] == pytest.approx(
+        trainer.evaluate([{"text": "abc"}])["eval_loss"], rel=1e-12
+    )
+
+
+def test_an_evaluation_that_cannot_work_is_refused_before_training(
+    make_sft, example_rows, cli, flags, tmp_path
+):
+    options = {"eval_steps": 1, "load_best_model_at_end": True}
+    with pytest.raises(InputError, match="eval_accuracy, but an evaluation gives eval_loss"):
+        make_sft(eval_dataset=example_rows, metric_for_best_model="accuracy", **options)
+    with pytest.raises(InputError, match="eval_loss, but an evaluation gives eval_a_loss"):
+        make_sft(eval_dataset={"a": example_rows, "b": example_rows}, **options)
+
+    (plan,) = cli("plan", "sft", json=True, **flags).records()
+    flags |= {"max_memory": plan["peak_bytes"] + (2 << 20), "max_length": "none"}
+    held_out = write_rows(tmp_path / "long.jsonl", [{"text": "a" * 20000}])
+    refused = cli("sft", output_dir=tmp_path / "long", eval_dataset=held_out, **flags)
+    assert "for a held-out row of 20,001 tokens" in refused.err
+    assert (refused.status, (tmp_path / "long" / "metrics.jsonl").exists()) == (2, False)

@@ -51,6 +51,8 @@ def learned(make_sft, model, tmp_path):
         ({"q": "a", "n": 2}, {"formatting_func": lambda row: row["q"] * row["n"]}, "aA."),
         ({"prompt": "ab", "completion": "cd"}, {}, "abCD."),
         ({"prompt": "ab", "completion": "cd"}, {"completion_only_loss": False}, "aBCD."),
+        ({"prompt": "a", "completion": '[{"role": "b"}]'}, {}, "a[ROLE B]."),
+        ({"input_ids": [11, 12, 13], "completion_mask": [0, 0, 1]}, {}, "aBC"),
         ({"q": "ab", "a": "cd"}, {"prompt_column": "q", "answer_column": "a"}, "abCD."),
         (
             {"prompt": "a", "completion": "b"},
@@ -128,7 +130,10 @@ def test_two_rows_in_one_pack_have_the_losses_that_they_have_alone(make_sft, tmp
         ([{"input_ids": [1, 999]}], {}, "holds the token 999"),
         ([{"input_ids": [1, -1]}], {}, "holds -1"),
         ([{"input_ids": [1, 2], "labels": [2, -100]}], {}, "its own token, unshifted"),
-        ([{"input_ids": [1, 2], "completion_mask": [1]}], {}, "but 1 in completion_mask"),
+        ([{"input_ids": [1, 2], "assistant_masks": [1]}], {}, "but 1 in assistant_masks"),
+        ([{"input_ids": [1, 2], "labels": x} for x in ([1, 2], None)], {}, r"\[1\]: labels must"),
+        ([{"input_ids": [1, 2], "seq_lengths": [1, 1]}], {}, "padded or packed"),
+        ([{"input_ids": [1, 2], "position_ids": [0, 0]}], {}, "padded or packed"),
         ([{"input_ids": [1, 2], "attention_mask": [1, 0]}], {}, "the row is padded"),
     ],
 )
@@ -144,6 +149,18 @@ def test_a_bad_row_is_refused_with_its_place(make_sft, rows, options, message):
         ({"messages": CHAT}, {"completion_only_loss": True}, "see assistant_only_loss"),
         ({"text": "ab"}, {"system_prompt": "s"}, "have no effect: system_prompt"),
         ({"input_ids": [1, 2]}, {"formatting_func": str}, "have no effect: formatting_func"),
+        ({"messages": CHAT, "system": "a"}, {}, "does not see ['system']"),
+        ({"input_ids": [1, 2], "completion_mask": [0, 1]}, {}, "needs completion_only_loss"),
+        (
+            {"messages": [*CHAT, {"role": "function_call", "content": "a"}]},
+            ONLY_REPLIES,
+            "not learned",
+        ),
+        (
+            {"messages": [{**CHAT[1], "tool_calls": [{"name": "add", "arguments": '{"a": 1}'}]}]},
+            {"chat_template": "{{ messages | tojson }}"},
+            "give them as an object",
+        ),
         ({"text": "abcd"}, {"max_length": 3}, "1 of 1 rows are cut"),
         ({"messages": [{**CHAT[1], "tool_calls": [{"name": "add"}]}]}, {}, "leaves out 'add'"),
         (

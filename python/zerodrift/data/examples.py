@@ -74,7 +74,8 @@ class Layout:
                 "'messages', 'prompt' and 'completion', or 'text'; name other columns with "
                 "prompt_column and answer_column, or dataset_text_field"
             )
-        if unused := [name for kind in kinds[1:] for name in found[kind]]:
+        others = [name for kind in kinds[1:] for name in found[kind]]
+        if unused := others + ["system"] * _has(row, "system"):
             notice(f"{place}: the model learns from {found[kinds[0]]}, and does not see {unused}")
         return kinds[0]
 
@@ -108,10 +109,10 @@ class Layout:
             column = _messages_column(row)
             messages = _messages(unpack(require(row, column, place)), column, place)
             return [], with_system_prompt(messages, self.system_prompt)
-        prompt, completion = (
-            _text_or_messages(require(row, column, place), column, place)
-            for column in (self.prompt_column, self.completion_column)
-        )
+        prompt = _text_or_messages(row, self.prompt_column, place, unpacks=True)
+        # After a plain prompt, text that looks like messages is what the model should write.
+        unpacks = not isinstance(prompt, str)
+        completion = _text_or_messages(row, self.completion_column, place, unpacks=unpacks)
         plain = isinstance(completion, str) and self.system_prompt is None
         prompt = with_system_prompt(prompt, None if plain else self.system_prompt or "")
         if isinstance(completion, str) and not isinstance(prompt, str):
@@ -135,8 +136,9 @@ def _text(value: Any, what: str, place: str) -> str:
     return checked_text(value, place)
 
 
-def _text_or_messages(value: Any, column: str, place: str) -> Prompt:
-    if isinstance(value, str) and STARTS_AS_MESSAGES.match(value):
+def _text_or_messages(row: Row, column: str, place: str, *, unpacks: bool) -> Prompt:
+    value = require(row, column, place)
+    if unpacks and isinstance(value, str) and STARTS_AS_MESSAGES.match(value):
         value = unpack(value)
     if isinstance(value, list | tuple) or hasattr(value, "shape"):
         return _messages(value, column, place)

@@ -10,7 +10,7 @@ from zerodrift.errors import InputError
 
 Prompt = str | list[dict[str, Any]]
 
-STARTS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+STARTS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
 class JoinedParts(str):

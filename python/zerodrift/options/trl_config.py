@@ -18,8 +18,11 @@ _FILLED_IN = {
 def options_of(config: Any, method: Method) -> dict[str, Any]:
     """The options that differ from TRL's defaults."""
     wanted = f"{method.upper()}Config"
-    kinds = [kind for kind in type(config).__mro__ if kind.__name__ == wanted]
-    theirs = next((kind for kind in kinds if kind.__module__.startswith("trl.")), None)
+    classes = {("trl", wanted)}
+    if method == "sft" and not hasattr(config, "loss_type"):  # It is no other trainer's config.
+        classes.add(("transformers", "TrainingArguments"))
+    bases = type(config).__mro__
+    theirs = next((k for k in bases if (k.__module__.split(".")[0], k.__name__) in classes), None)
     if theirs is None:
         kind = type(config)
         raise InputError(
@@ -37,6 +40,7 @@ def options_of(config: Any, method: Method) -> dict[str, Any]:
         options.pop("disable_tqdm", None)
     options.pop("generation_batch_size", None)  # TRL derives it and steps_per_generation alike.
     options["per_device_train_batch_size"] = config.per_device_train_batch_size
+    options["learning_rate"] = config.learning_rate  # Its default differs from class to class.
     return options
 
 

@@ -1,5 +1,5 @@
 """Datasets made ready for supervised training."""
 
-from zerodrift.supervised.task import SupervisedTask, read_examples
+from zerodrift.supervised.task import MEANS, SupervisedTask, read_examples
 
-__all__ = ["SupervisedTask", "read_examples"]
+__all__ = ["MEANS", "SupervisedTask", "read_examples"]

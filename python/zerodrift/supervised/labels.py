@@ -19,6 +19,7 @@ from zerodrift.text import Tokenizer
 from zerodrift.text.conversations import Conversation, common_length
 
 _NO_LABEL = -100
+_ROLES = {"system", "developer", "user", "assistant", "tool", "ipython"}
 _TEMPLATE_OPTIONS = ("system_prompt", "chat_template_kwargs")
 TEXT_OPTIONS = ("prompt_column", "answer_column", "dataset_text_field", *_TEMPLATE_OPTIONS)
 
@@ -38,7 +39,9 @@ class Labeller:
         kind = layout.kind_of(rows)
         if kind == "ids":
             self._check_options(kind, layout, rows.rows[0])
-            yield from map(self._given_tokens, rows.rows, rows.places)
+            masks = self._mask_columns(rows.rows[0])
+            for row, place in zip(rows.rows, rows.places, strict=True):
+                yield _given_tokens(row, masks, place)
             return
         tokenizer = self._model.require_tokenizer()
         examples = zip(rows.places, layout.examples(rows, kind), strict=True)
@@ -91,15 +94,16 @@ class Labeller:
         chats = [Conversation(place, *one) for place, one in batch]  # type: ignore[arg-type]
         replies = self._settings["assistant_only_loss"]
         encoded = tokenizer.encode_conversations(chats, find_replies=replies)
-        for chat, (ids, prompt_ids, in_reply, left_out) in zip(chats, encoded, strict=True):
+        for chat, (ids, prompt_ids, in_reply, traps) in zip(chats, encoded, strict=True):
             if in_reply is not None and not any(in_reply):
                 raise InputError(f"{chat.place}: assistant_only_loss finds no reply in the row")
-            if left_out is not None:
-                self._notice_once(
-                    "left out",
-                    f"{chat.place}: the chat template leaves out {excerpt(left_out)}, so the model "
-                    "does not see it",
+            roles = {message["role"] for message in chat.rest} - _ROLES
+            if replies and roles:
+                traps["role"] = (
+                    f"the role {min(roles)!r} is not the assistant's, so it is not learned"
                 )
+            for topic, text in traps.items():
+                self._notice_once(topic, f"{chat.place}: {text}")
             masks = self._completion_mask(prompt_ids, ids, chat.place)
             yield Tokens(ids, masks if in_reply is None else [*masks, in_reply])
 
@@ -121,29 +125,47 @@ class Labeller:
             )
         return [[0] * start + [1] * (len(ids) - start)]
 
-    def _given_tokens(self, row: dict[str, Any], place: str) -> Tokens:
-        ids = _integers(row, "input_ids", place)
-        if min(ids, default=0) < 0:
-            raise InputError(f"{place}: input_ids holds {min(ids)}, which is no token")
-        names = ["labels"] if row.get("labels") is not None else ["assistant_masks"]
-        if names != ["labels"] and self._settings["completion_only_loss"] is not False:
-            names.append("completion_mask")
-        columns = {n: _integers(row, n, place) for n in names if row.get(n) is not None}
-        if row.get("attention_mask") is not None and 0 in _integers(row, "attention_mask", place):
-            raise InputError(f"{place}: the row is padded; tokenize without padding")
-        for name, values in columns.items():
-            if len(values) != len(ids):
-                raise InputError(f"{place}: {len(ids)} input_ids, but {len(values)} in {name}")
-        if (labels := columns.get("labels")) is None:
-            return Tokens(ids, list(columns.values()))
-        if any(label not in (token, _NO_LABEL) for token, label in zip(ids, labels, strict=True)):
-            raise InputError(f"{place}: a label must be its own token, unshifted, or {_NO_LABEL}")
-        return Tokens(ids, [[label != _NO_LABEL for label in labels]])
+    def _mask_columns(self, first: dict[str, Any]) -> list[str]:
+        """Of rows that hold ids. Those that the first has, every row must have."""
+        if first.get("labels") is not None:
+            return ["labels"]
+        names = [n for n in ("assistant_masks", "completion_mask") if first.get(n) is not None]
+        if (wanted := self._settings["completion_only_loss"]) is None:
+            wanted = first.keys() >= {"prompt", "completion"}
+            if "completion_mask" in names and not wanted:
+                notice("as in TRL, the column completion_mask needs completion_only_loss=True")
+        return [name for name in names if wanted or name != "completion_mask"]
 
     def _notice_once(self, topic: str, text: str) -> None:
         if topic not in self._noticed:
             self._noticed.add(topic)
             notice(f"{text}. This is said once.")
+
+
+def _given_tokens(row: dict[str, Any], masks: list[str], place: str) -> Tokens:
+    ids = _integers(row, "input_ids", place)
+    if min(ids, default=0) < 0:
+        raise InputError(f"{place}: input_ids holds {min(ids)}, which is no token")
+    plain = {
+        "attention_mask": [1] * len(ids),
+        "position_ids": list(range(len(ids))),
+        "seq_lengths": [len(ids)],
+    }
+    for name, expected in plain.items():
+        if row.get(name) is not None and _integers(row, name, place) != expected:
+            raise InputError(
+                f"{place}: by its {name}, the row is padded or packed; give each sequence a row "
+                "of its own, as it is"
+            )
+    columns = {name: _integers(row, name, place) for name in masks}
+    for name, values in columns.items():
+        if len(values) != len(ids):
+            raise InputError(f"{place}: {len(ids)} input_ids, but {len(values)} in {name}")
+    if (labels := columns.get("labels")) is None:
+        return Tokens(ids, list(columns.values()))
+    if any(label not in (token, _NO_LABEL) for token, label in zip(ids, labels, strict=True)):
+        raise InputError(f"{place}: a label must be its own token, unshifted, or {_NO_LABEL}")
+    return Tokens(ids, [[label != _NO_LABEL for label in labels]])
 
 
 def _integers(row: dict[str, Any], name: str, place: str) -> list[int]:

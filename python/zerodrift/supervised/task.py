@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import hashlib
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from zerodrift.data import Rows, Selection
 from zerodrift.data.dataset import rows_of
 from zerodrift.data.examples import Layout
 from zerodrift.data.rows import ROWS_PER_CHECK
-from zerodrift.errors import InputError
+from zerodrift.errors import InputError, RunError
 from zerodrift.model import Model
 from zerodrift.options import Settings
 from zerodrift.rewards.loading import load_function
@@ -22,6 +24,8 @@ from zerodrift.task import memory_limit
 from zerodrift.terminal import notice
 from zerodrift.text import auto_tokenizer
 
+MEANS = ("loss", "entropy", "mean_token_accuracy")
+_TOKENS_PER_PIECE = 4096  # of an evaluation, which a signal can stop only between two
 _DATA_OPTIONS = (
     *(*TEXT_OPTIONS, "dataset_config", "dataset_split", "eos_token"),
     *("max_length", "truncation_mode", "completion_only_loss", "assistant_only_loss"),
@@ -47,6 +51,7 @@ class SupervisedTask:
 
     def __init__(self, rows: Rows, layout: Layout, model: Model, settings: Settings) -> None:
         self._model, self._settings = model, settings
+        self._cancelled = False
         labeller = Labeller(model, settings)
         self.examples: list[_engine.Example] = []
         memory, engine_bytes, self._cut = memory_limit(settings), 0, 0
@@ -101,11 +106,39 @@ class SupervisedTask:
         return given | self._model.description()
 
     def evaluate(self, policy: _engine.Policy) -> dict[str, Any]:
-        with phase("evaluating"):
-            figures = policy.evaluate(self.examples, self._model.options)
-        rows = len(self.lengths)
-        counts = {"num_labels": int(figures["num_labels"]), "rows": rows}
-        return {**figures, **counts, "skipped_rows": len(self.examples) - rows}
+        parts = []
+        with phase("evaluating", len(self.lengths), "rows") as progress:
+            for examples in self._pieces():
+                if self._cancelled:
+                    raise RunError("the evaluation was cancelled")
+                parts.append(policy.evaluate(examples, self._model.options))
+                progress.done += len(examples)
+        labels, rows = int(sum(part["num_labels"] for part in parts)), len(self.lengths)
+        means = {
+            name: math.fsum(part[name] * (part["num_labels"] / labels) for part in parts)
+            for name in MEANS
+        }
+        counts = {"num_labels": labels, "rows": rows, "skipped_rows": len(self.examples) - rows}
+        return {**means, **counts}
+
+    def cancel(self) -> None:
+        """Fails the `evaluate` in progress, and every later one until `reopen`."""
+        self._cancelled = True
+
+    def reopen(self) -> None:
+        self._cancelled = False
+
+    def _pieces(self) -> Iterator[list[_engine.Example]]:
+        """The cuts order a sum, so they follow from the rows alone."""
+        piece, tokens = [], 0
+        for example in (one for one in self.examples if one[1]):
+            piece.append(example)
+            tokens += len(example[0])
+            if tokens >= _TOKENS_PER_PIECE:
+                yield piece
+                piece, tokens = [], 0
+        if piece:
+            yield piece
 
     def _labelled(self, tokens: Tokens) -> _engine.Example:
         ids = np.array(tokens.ids, np.int32)

@@ -51,7 +51,8 @@ class Template:
         if self.tokenizer.chat_template is None and not options.get("chat_template"):
             raise InputError(
                 f"the prompts are conversations, but {self._folder} has no chat template; use "
-                "plain prompts and no system_prompt, or an instruction-tuned model"
+                "plain prompts and no system_prompt, an instruction-tuned model, or the option "
+                "chat_template"
             )
         templates = importlib.import_module("transformers.utils.chat_template_utils")
         clock = SimpleNamespace(now=lambda: self._now(options.get("today")))

@@ -7,8 +7,10 @@ things in it, since a template may write a turn differently once another follows
 import json
 import os
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from zerodrift.data.rows import excerpt
 from zerodrift.errors import InputError
 from zerodrift.text.auto_tokenizer import Source, Template
 
@@ -16,6 +18,10 @@ Messages = list[dict[str, Any]]
 
 _MARKS_REPLIES = re.compile(r"\{%-?\s*generation\s*-?%\}")  # as transformers looks for them
 _STAND_IN = "ZERODRIFT0REPLY"
+_QUOTED_ARGUMENTS = (
+    "a tool call's arguments are text, which the chat template quotes, and the model would learn "
+    "to; give them as an object"
+)
 
 
 class Conversation(NamedTuple):
@@ -29,7 +35,7 @@ class Encoded(NamedTuple):
     ids: list[int]
     prompt_ids: list[int]  # as a sampler would get the prompt
     in_reply: list[int] | None  # for each token, if it was asked for
-    left_out: str | None  # a part of a message that the template did not write
+    traps: dict[str, str]  # by topic, what the template did that the user may not expect
 
 
 def encode(
@@ -62,7 +68,7 @@ class _Rendering:
         whole = self._tokenize(self._text)
         prompt_ids = self._render(self._prompt, True, tokenize=True) if self._prompt else []
         in_reply = self._reply_mask(whole["offset_mapping"]) if find_replies else None
-        return Encoded(whole["input_ids"], prompt_ids, in_reply, self._left_out())
+        return Encoded(whole["input_ids"], prompt_ids, in_reply, dict(self._traps()))
 
     def _render(self, messages: Messages, opens_reply: bool = False, **options: Any) -> Any:
         fixed = {"tokenize": False, "return_dict": False, "add_generation_prompt": opens_reply}
@@ -84,8 +90,10 @@ class _Rendering:
     def _span_of(self, index: int) -> tuple[int, int]:
         """The characters of a reply: what follows the assistant's header, to the turn's end."""
         before, text = self._messages[:index], self._text
-        if before and text.startswith(closed := self._render(self._messages[: index + 1])):
-            return common_length(self._render(before, True), text), len(closed)
+        opened = self._render(before, True) if before else ""
+        closed = self._render(self._messages[: index + 1])
+        if before and text.startswith(opened) and text.startswith(closed):
+            return len(opened), len(closed)
         # The template rewrites history. A stand-in for the reply shows what surrounds it.
         stand_in = {"role": "assistant", "content": _STAND_IN}
         whole = self._render([*before, stand_in, *self._messages[index + 1 :]])
@@ -99,9 +107,10 @@ class _Rendering:
                 f"cannot tell where message {index} ends, as the chat template writes later ones "
                 "differently without it; mark the replies in it with {% generation %}"
             )
-        if before and text.startswith(self._render(before)):
-            head = self._render(before, True)
-        return common_length(head, text), len(text) - len(later)
+        start = common_length(head, text)
+        if before and text.startswith(self._render(before)):  # A sampler would start sooner.
+            start = min(start, common_length(opened, text))
+        return start, len(text) - len(later)
 
     def _closing_length(self, tail: str, closing: str) -> int:
         """How much of what follows a reply belongs to its turn, which as the last has `closing`."""
@@ -115,14 +124,22 @@ class _Rendering:
     def _tokenize(self, text: str) -> Any:
         return self._template.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
 
-    def _left_out(self) -> str | None:
-        for message in self._messages:
+    def _traps(self) -> Iterator[tuple[str, str]]:
+        for message in reversed(self._messages):  # so that the first of a topic stands
             texts = (message.get(key) for key in ("content", "reasoning_content", "thinking"))
             parts = [p for t in texts if isinstance(t, str) for p in re.split(r"</?think>", t)]
-            calls = [call for call in message.get("tool_calls") or () if isinstance(call, dict)]
-            parts += (str((call.get("function") or call).get("name", "")) for call in calls)
+            for call in message.get("tool_calls") or ():
+                function = (call.get("function") or call) if isinstance(call, dict) else {}
+                parts.append(str(function.get("name", "")))
+                arguments = function.get("arguments")
+                if isinstance(arguments, str) and f'"{_escaped(arguments)}"' in self._text:
+                    yield "arguments", _QUOTED_ARGUMENTS
             for part in map(str.strip, parts):
-                quoted = json.dumps(part, ensure_ascii=False)[1:-1]  # as tools' results may be
-                if part not in self._text and quoted not in self._text:
-                    return part
-        return None
+                # A template may write a tool's result as JSON.
+                if part not in self._text and _escaped(part) not in self._text:
+                    fate = "so the model does not see it"
+                    yield "left out", f"the chat template leaves out {excerpt(part)}, {fate}"
+
+
+def _escaped(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)[1:-1]

@@ -17,7 +17,7 @@ from zerodrift.hub import check_push, push_checkpoint, push_folder
 from zerodrift.options import Method, Settings, apply_peft_config
 from zerodrift.status import Display, displaying, phase
 from zerodrift.terminal import notice, occupy_closed_descriptors
-from zerodrift.training.best import BestModel
+from zerodrift.training.best import STATE_FIELDS, BestModel
 from zerodrift.training.cadence import Cadence
 from zerodrift.training.callbacks import Callbacks
 from zerodrift.training.evaluations import Evaluations, measure
@@ -72,6 +72,7 @@ class BaseTrainer(TrlMembers, Generic[Config]):
         self._processing_class = processing_class
         self._state = TrainerState()
         self._session: Session | None = None
+        self._awaits_fork = settings["fork_from"] is not None
         listeners = Callbacks(self._args, self._state, processing_class)
         for callback in callbacks or ():
             listeners.add(callback)
@@ -79,6 +80,8 @@ class BaseTrainer(TrlMembers, Generic[Config]):
             self._inputs = inputs = open_inputs(settings)
             eval_tasks = {} if eval_dataset is None else inputs.eval_tasks(eval_dataset, settings)
             inputs.warn_of_overlap(eval_tasks)
+            best = BestModel(settings, self._state, self._folder)
+            best.check_metric(eval_tasks, inputs.figures)
             options = inputs.engine_options(self._folder)
             summary = inputs.summary(options)
             # In a pipe it waits for the run to start, or to be slow, so that a refusal is one line.
@@ -86,6 +89,7 @@ class BaseTrainer(TrlMembers, Generic[Config]):
             if display.is_live:
                 summary.show()
             engine = inputs.load_engine(options)
+            inputs.check_held_out_fits(engine, eval_tasks)
         self._state.max_steps = engine.total_steps
         self._run = Run(
             engine=engine,
@@ -96,7 +100,7 @@ class BaseTrainer(TrlMembers, Generic[Config]):
             state=self._state,
             callbacks=listeners,
             evaluations=Evaluations(),
-            best=BestModel(settings, self._state, self._folder),
+            best=best,
             folder=self._folder,
             summary=summary,
             publish=self._push_checkpoint,
@@ -153,7 +157,14 @@ class BaseTrainer(TrlMembers, Generic[Config]):
         if resume is None:
             resume = self._args.resume_from_checkpoint or False
         source = resume if isinstance(resume, bool) else _expanded(resume)
-        fields = together(self._run.engine, "train", lambda: self._train(source)._asdict())
+
+        def lead() -> dict[str, Any]:
+            fields = self._train(source)._asdict()
+            return fields | {"state": {name: getattr(self._state, name) for name in STATE_FIELDS}}
+
+        self._awaits_fork = False
+        fields = together(self._run.engine, "train", lead)
+        vars(self._state).update(fields.pop("state"))
         output = TrainOutput(**fields)
         self._state.global_step = output.global_step
         return output
@@ -170,6 +181,7 @@ class BaseTrainer(TrlMembers, Generic[Config]):
 
     def evaluate(self, eval_dataset: Any = None) -> dict[str, Any]:
         """Measures the current weights on held-out rows. It changes nothing about training."""
+        self._require_weights("evaluate")
         return together(self._run.engine, "evaluate", lambda: self._measure(eval_dataset))
 
     def _measure(self, eval_dataset: Any) -> dict[str, Any]:
@@ -200,6 +212,7 @@ class BaseTrainer(TrlMembers, Generic[Config]):
 
         Adapters are written alone, as PEFT reads them, or with `merge` added into their base.
         """
+        self._require_weights("save_model")
         folder = str(self._folder) if output_dir is None else _expanded(output_dir)
         with self._displaying():
             self._run.engine.policy.save(folder, self._args.save_dtype, merge)
@@ -239,7 +252,15 @@ class BaseTrainer(TrlMembers, Generic[Config]):
 
         `version` must be above the live one. If the callback raises, nothing has changed.
         """
+        self._require_weights("apply_weight_update")
         self._run.engine.policy.apply_weight_update(version, callback)
+
+    def _require_weights(self, method: str) -> None:
+        if self._awaits_fork:
+            raise InputError(
+                f"{method}() would see `model`, as fork_from is loaded only by train(). Use "
+                "eval_on_start, or a callback's on_train_begin."
+            )
 
     def _displaying(self) -> AbstractContextManager[Display]:
         return displaying(quiet=bool(self._args.disable_tqdm))

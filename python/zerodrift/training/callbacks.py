@@ -70,6 +70,13 @@ class Callbacks:
         for callback in self._early_stoppers:
             callback.on_evaluate(self._args, self._state, self.control, metrics=metrics)
 
+    @property
+    def patience_is_spent(self) -> bool:
+        stoppers = self._early_stoppers
+        return self.control.should_training_stop and any(
+            one.early_stopping_patience_counter >= one.early_stopping_patience for one in stoppers
+        )
+
     def listen_to(self, event: str) -> bool:
         return bool(self._hooks[event])
 

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from zerodrift.training.state import TrainerState
 
 ROLLOUTS_FILE = "eval_rollouts.jsonl"
+# Marks the run's own evaluations, which a script's call of `evaluate` must not add to.
+COUNTS_FOR_BEST = "counts_for_best"
 
 
 class Evaluations:
@@ -29,6 +31,7 @@ class Evaluations:
 
     def __init__(self) -> None:
         self.by_step: dict[int, Entry] = {}
+        self.step_to_mark: int | None = None  # with COUNTS_FOR_BEST, when it is recorded
         self._folder: Path | None = None
         self._unwritten: dict[int, IO[str]] = {}  # completions, in temporary files
 
@@ -67,6 +70,8 @@ class Evaluations:
             if self._folder is not None and step in self.by_step:
                 _keep_steps(self._folder / ROLLOUTS_FILE, self.by_step.keys() - {step})
             self.by_step.setdefault(step, {}).update(entry)
+            if step == self.step_to_mark:
+                self.by_step[step][COUNTS_FOR_BEST] = True
             if self._folder is not None:
                 self._write(self._folder)
 

@@ -37,6 +37,7 @@ class Inputs(abc.ABC, Generic[AnyTask]):
     model: Model
     task: AnyTask
     epoch_steps: int
+    figures: tuple[str, ...] | None = None  # of an evaluation, if they are known beforehand
 
     def __init__(self, model: Any, source: Any, settings: Settings) -> None:
         self.model_name = path_of(model) or name_of(model) or type(model).__name__
@@ -74,6 +75,9 @@ class Inputs(abc.ABC, Generic[AnyTask]):
         for prefix, held_out in eval_tasks.items():
             if held_out.digest() == self.task.digest():
                 notice(f"the {prefix} dataset has the very rows that are trained on")
+
+    def check_held_out_fits(self, engine: _engine.Trainer, eval_tasks: dict[str, AnyTask]) -> None:
+        """Where an evaluation may need more memory than the plan has for training."""
 
     def engine_options(self, output_dir: Path) -> dict[str, Any]:
         options = self.model.options | {"output_dir": str(output_dir)}

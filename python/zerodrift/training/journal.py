@@ -11,7 +11,7 @@ from typing import Any
 from zerodrift import _engine
 from zerodrift.config import TrainingConfig
 from zerodrift.training.cadence import Cadence
-from zerodrift.training.evaluations import Evaluations
+from zerodrift.training.evaluations import COUNTS_FOR_BEST, Evaluations
 from zerodrift.training.history import Entry, fold, read_until
 from zerodrift.training.progress import Progress, show_completions, show_evaluation
 from zerodrift.training.sinks import Sink, choose_sinks
@@ -42,7 +42,10 @@ class Journal:
 
     def recall(self, evaluations: Evaluations) -> None:
         """Rebuilds the history up to the first step, as an unbroken run would have it."""
-        entries = list(evaluations.by_step.values())
+        entries = [
+            {name: value for name, value in entry.items() if name != COUNTS_FOR_BEST}
+            for entry in evaluations.by_step.values()
+        ]
         for metrics in read_until(self._folder / "metrics.jsonl", self._first_step):
             self._take(metrics)
             if self._cadence.logs_at(metrics["step"]):

@@ -19,12 +19,11 @@ from zerodrift.errors import RunError
 from zerodrift.rewards.diagnosis import constant_rewards
 from zerodrift.scoring import score_with_answers
 from zerodrift.status import displaying, phase
-from zerodrift.task import Task
 from zerodrift.terminal import notice, unfailing_output
 from zerodrift.training.best import BestModel
 from zerodrift.training.cadence import Cadence
 from zerodrift.training.callbacks import Callbacks
-from zerodrift.training.evaluations import Evaluations
+from zerodrift.training.evaluations import COUNTS_FOR_BEST, Evaluations
 from zerodrift.training.grpo_inputs import GrpoInputs
 from zerodrift.training.history import Entry
 from zerodrift.training.inputs import Inputs
@@ -64,8 +63,7 @@ class Session:
         self._checkpoint: str | None = None
         self._first_step = 0
         self._named_as_constant: set[str] = set()
-        tasks = (run.inputs.task, *run.eval_tasks.values())
-        self._rewarded = [task for task in tasks if isinstance(task, Task)]
+        self._tasks = (run.inputs.task, *run.eval_tasks.values())
 
     def train(self) -> TrainOutput:
         with unfailing_output(), displaying(quiet=bool(self._run.args.disable_tqdm)) as display:
@@ -83,18 +81,21 @@ class Session:
             self._say_how_to_resume()
             raise
         finally:
-            for task in self._rewarded:
+            for task in self._tasks:
                 task.reopen()
             if self.journal is not None:
                 self.journal.close()
         if outcome["stopped"]:
             self._say_how_to_resume()
-        # The script must not go on as if its training were done.
+        self._raise_if_signalled()
+        return output
+
+    def _raise_if_signalled(self) -> None:
+        """The script must not go on as if its training were done."""
         if self._signal == signal.SIGINT:
             raise KeyboardInterrupt
         if self._signal is not None:
             raise SystemExit(128 + self._signal)
-        return output
 
     def _drive_engine(self) -> _engine.Outcome:
         resume = self._resume
@@ -103,10 +104,10 @@ class Session:
         if isinstance(run.inputs, GrpoInputs):
             reward = self._on_rollout
             hooks = run.inputs.hooks.for_engine(self._relay.call, self._state_at)
-        best = run.best.saved_step if run.best.loads else None
+        listeners = (self._on_step, notice, self._on_start, self._on_save)
         with phase("training"):
             return run.engine.train(
-                reward, self._on_step, notice, self._on_start, self._on_save, source, hooks, best
+                reward, *listeners, source, hooks, run.best.saved_step, run.best.loads
             )
 
     def _on_start(self, step: int) -> None:
@@ -127,23 +128,33 @@ class Session:
         self._fire("on_train_begin")
         self._on_main_thread(self._recall_best)
         # A stop may have cut short the evaluation of the step that it saved.
-        if run.cadence.evaluates_at(step) and step not in run.evaluations.by_step:
+        if self._owes_evaluation(step):
             self._on_main_thread(lambda: self._evaluate_step(is_saved=True))
         self._begin_step(opens_epoch=True)
+
+    def _owes_evaluation(self, step: int) -> bool:
+        run = self._run
+        entry = run.evaluations.by_step.get(step)
+        done = entry is not None and (COUNTS_FOR_BEST in entry or not (step and run.best.metric))
+        return run.cadence.evaluates_at(step) and not done
 
     def _recall_best(self) -> None:
         run = self._run
         run.best.reset()
         for entry in run.evaluations.by_step.values():
-            if self._resume and run.cadence.evaluates_at(entry["step"]):
+            if self._resume and run.best.metric and COUNTS_FOR_BEST in entry:
                 run.callbacks.recall_evaluation(entry)
                 run.best.consider(entry)
-        run.best.warn_if_lost()
+        run.best.recover(self._resume)
 
     def _evaluate_step(self, *, is_saved: bool = False) -> None:
         """Callbacks see the best figure from before this evaluation, as in transformers."""
         run = self._run
-        metrics = self._evaluate()
+        run.evaluations.step_to_mark = run.state.global_step if run.best.metric else None
+        try:
+            metrics = self._evaluate()
+        finally:
+            run.evaluations.step_to_mark = None
         if run.best.consider({"step": run.state.global_step, **metrics}) and not is_saved:
             run.callbacks.control.should_save = True
 
@@ -204,7 +215,7 @@ class Session:
 
     def _stop(self) -> None:
         self._run.engine.request_stop()
-        for task in self._rewarded:
+        for task in self._tasks:
             task.cancel()
 
     def _advance_state(self, step: int) -> None:
@@ -213,6 +224,8 @@ class Session:
 
     def _begin_step(self, *, opens_epoch: bool) -> None:
         state = self._run.state
+        if self._run.best.loads and self._owes_evaluation(state.global_step):
+            self._raise_if_signalled()  # or at its last step the run would end on the wrong best
         last_step = min(state.max_steps, self._run.args.stop_after_steps or state.max_steps)
         if state.global_step < last_step and not self._stopping():
             if opens_epoch:
@@ -239,14 +252,17 @@ class Session:
             control.should_save = False
             self._run.engine.request_save()
         best = self._run.best
-        if best.patience_is_spent or (control.should_training_stop and best.loads):
+        if self._patience_is_spent() or (control.should_training_stop and best.loads):
             self._run.engine.request_finish()
         elif self._stopping():
             self._run.engine.request_stop()
 
+    def _patience_is_spent(self) -> bool:
+        return self._run.best.patience_is_spent or self._run.callbacks.patience_is_spent
+
     def _stopping(self) -> bool:
         asked = self._run.callbacks.control.should_training_stop
-        return self._signal is not None or asked or self._run.best.patience_is_spent
+        return self._signal is not None or asked or self._patience_is_spent()
 
     def _fire(self, event: str, **details: Any) -> None:
         if self._run.callbacks.listen_to(event):
@@ -266,7 +282,7 @@ class Session:
         best = self._run.best
         if best.loads and not outcome["stopped"]:
             best.is_loaded = best.saved_step() not in (None, outcome["step"])
-        if best.patience_is_spent and outcome["step"] < state.max_steps:
+        if self._patience_is_spent() and outcome["step"] < state.max_steps:
             notice(
                 f"stopped early: no evaluation has been better since step {state.best_global_step}"
             )

@@ -9,16 +9,20 @@ from typing import Any
 from zerodrift import _engine
 from zerodrift.chat_template import end_of_turn
 from zerodrift.data import Selection
+from zerodrift.errors import InputError
 from zerodrift.options import Settings
 from zerodrift.status import phase
-from zerodrift.supervised import SupervisedTask, read_examples
+from zerodrift.supervised import MEANS, SupervisedTask, read_examples
 from zerodrift.task import training_part
 from zerodrift.terminal import notice
 from zerodrift.training.inputs import Inputs, Keep
+from zerodrift.training.ranks import together
 from zerodrift.training.state import TrainerState
 
 
 class SftInputs(Inputs[SupervisedTask]):
+    figures = MEANS
+
     def __init__(
         self,
         model: Any,
@@ -46,6 +50,22 @@ class SftInputs(Inputs[SupervisedTask]):
         self, policy: _engine.Policy, task: SupervisedTask, state: TrainerState, keep: Keep | None
     ) -> dict[str, Any]:
         return task.evaluate(policy)
+
+    def check_held_out_fits(
+        self, engine: _engine.Trainer, eval_tasks: dict[str, SupervisedTask]
+    ) -> None:
+        examples = (one for task in eval_tasks.values() for one in task.examples)
+        longest = max(examples, key=lambda one: len(one[0]), default=None)
+        if longest is None or len(longest[0]) <= self.task.longest:
+            return
+        try:
+            with phase("trying the longest held-out row"):
+                together(
+                    engine, "try", lambda: engine.policy.evaluate([longest], self.model.options)
+                )
+        except InputError as error:
+            error.args = (f"for a held-out row of {len(longest[0]):,} tokens, {error}",)
+            raise
 
     def _held_out(self, source: Any, part: Selection) -> SupervisedTask:
         rows, layout = read_examples(source, part, self.settings, self._formatting_func)
