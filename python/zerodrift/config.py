@@ -165,7 +165,7 @@ def own_fields(kind: Any) -> dict[str, dataclasses.Field[Any]]:
     return {f.name: f for f in dataclasses.fields(kind) if f.name not in all_options(kind._method)}
 
 
-def frozen_copy(args: object, method: Method) -> TrainingConfig:
+def frozen_copy(args: object, method: Method = "grpo") -> TrainingConfig:
     """A trainer's own config, from one of ours or one of TRL's."""
     if not isinstance(args, _CONFIGS[method]):
         args = _CONFIGS[method](**trl_config.options_of(args, method))
