@@ -11,10 +11,9 @@ import pytest
 import torch
 import workload
 from safetensors.numpy import load_file
-from tiny_models.draws import completions_of, random_weights
-from tiny_models.tensors import fuse
+from tiny_models.draws import completions_of
 from transformers import TrainingArguments, get_scheduler
-from trl_replay import VARIANT, replaying_trainer, write_tiny_model
+from trl_replay import VARIANT, assert_same_weights, replaying_trainer, write_tiny_model
 
 from zerodrift import _engine
 
@@ -101,12 +100,7 @@ def test_trl_trains_the_same_weights_from_the_same_rollouts(prompts_per_step, ex
                 assert not line[name] and not expected[name], name
             else:
                 assert line[name] == pytest.approx(expected[name], rel=1e-4, abs=1e-6), name
-    start = fuse(VARIANT.config, random_weights(VARIANT, seed=0))
-    final = fuse(VARIANT.config, load_file(tmp_path / "run" / "final" / "model.safetensors"))
-    for name, parameter in trainer.model.named_parameters():
-        expected = parameter.detach().numpy()
-        moved = np.linalg.norm(expected - start[name])
-        assert np.linalg.norm(final[name] - expected) <= 1e-4 * moved, name
+    assert_same_weights(VARIANT, tmp_path / "run" / "final", trainer.model)
 
 
 QUICK_START = """

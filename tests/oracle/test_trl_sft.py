@@ -10,12 +10,11 @@ import pytest
 import torch
 import trl
 from datasets import Dataset
-from safetensors.numpy import load_file
 from tiny_models.draws import random_weights
 from tiny_models.files import write_model
-from tiny_models.tensors import fuse
 from tiny_models.variants import VARIANTS, Variant
 from transformers import AutoTokenizer, EarlyStoppingCallback, TrainingArguments
+from trl_replay import assert_same_weights
 
 import zerodrift
 from zerodrift import _engine
@@ -193,12 +192,7 @@ def test_ids_labels_losses_and_weights_are_trls(case, base, tmp_path):
             "epoch",
         ):
             assert line[key] == pytest.approx(expected[key], rel=1e-5), key
-    start = fuse(VARIANT.config, random_weights(VARIANT, seed=0))
-    final = fuse(VARIANT.config, load_file(tmp_path / "zerodrift" / "final" / "model.safetensors"))
-    for key, parameter in theirs.model.named_parameters():
-        expected = parameter.detach().numpy()
-        moved = np.linalg.norm(expected - start[key])
-        assert np.linalg.norm(final[key] - expected) <= 1e-4 * moved, key
+    assert_same_weights(VARIANT, tmp_path / "zerodrift" / "final", theirs.model)
 
 
 def test_accumulation_and_evaluation_are_trls_on_a_dense_model(base, tmp_path):

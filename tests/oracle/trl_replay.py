@@ -1,9 +1,12 @@
 """TRL's own GRPOTrainer, fed completions and rewards that it did not sample."""
 
+import numpy as np
 import torch
 from datasets import Dataset
+from safetensors.numpy import load_file
 from tiny_models.draws import completions_of, random_weights
 from tiny_models.files import write_model
+from tiny_models.tensors import fuse
 from tiny_models.variants import VARIANTS
 from torch.nn.utils.rnn import pad_sequence
 from trl import GRPOConfig, GRPOTrainer
@@ -52,6 +55,16 @@ def replaying_trainer(folder, batches, reward_funcs, **options):
     # TRL counts a completion whose last token is the padding token as finished.
     trainer.processing_class.pad_token_id = EOS
     return trainer
+
+
+def assert_same_weights(variant, final_folder, model):
+    """Each of our tensors is within 1e-4 of how far TRL moved it from the seeded start."""
+    start = fuse(variant.config, random_weights(variant, seed=0))
+    final = fuse(variant.config, load_file(final_folder / "model.safetensors"))
+    for name, parameter in model.named_parameters():
+        expected = parameter.detach().numpy()
+        moved = np.linalg.norm(expected - start[name])
+        assert np.linalg.norm(final[name] - expected) <= 1e-4 * moved, name
 
 
 def at_logprobs(trainer, logprobs, mask):

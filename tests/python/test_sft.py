@@ -11,7 +11,7 @@ from mpi_jobs import mpirun, needs_mpi
 from runs import SMALL_SFT, command_line, digest, logs, saved_steps, write_rows
 from safetensors.numpy import load_file, save_file
 
-from zerodrift import GRPOConfig, InputError, SFTConfig, SFTTrainer, TrlParser, _engine, toy
+from zerodrift import GRPOConfig, InputError, SFTConfig, SFTTrainer, TrlParser, _engine, toy, worker
 
 
 @pytest.fixture
@@ -215,3 +215,9 @@ def test_an_evaluation_that_cannot_work_is_refused_before_training(
     refused = cli("sft", output_dir=tmp_path / "long", eval_dataset=held_out, **flags)
     assert "for a held-out row of 20,001 tokens" in refused.err
     assert (refused.status, (tmp_path / "long" / "metrics.jsonl").exists()) == (2, False)
+
+
+def test_under_a_memory_limit_the_tokenizers_process_is_gone_before_training(make_sft):
+    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    make_sft(rows=[{"messages": chat}], max_memory="8GiB")
+    assert worker._child.process.poll() is not None

@@ -8,7 +8,7 @@ from typing import Any
 
 from zerodrift import _engine, evaluation
 from zerodrift.cli.commands import Request
-from zerodrift.data import Rows, Selection, read_rows
+from zerodrift.data import Rows, read_rows
 from zerodrift.errors import InputError
 from zerodrift.mixture import DatasetMixtureConfig, get_dataset
 from zerodrift.model import Model
@@ -21,6 +21,7 @@ from zerodrift.task import (
     memory_limit,
     path_of,
     read_dataset,
+    training_part,
     warn_past_context,
 )
 from zerodrift.terminal import json_line, notice
@@ -160,7 +161,7 @@ def _raw_rows(source: str, settings: Settings) -> Rows:
     names = ["prompt_ids", "completion_ids", "completion", settings["prompt_column"] or "prompt"]
     return read_rows(
         source,
-        Selection(settings["dataset_split"], settings["dataset_config"]),
+        training_part(settings),
         names,
         memory_limit(settings),
     )

@@ -94,15 +94,15 @@ class Labeller:
         chats = [Conversation(place, *one) for place, one in batch]  # type: ignore[arg-type]
         replies = self._settings["assistant_only_loss"]
         encoded = tokenizer.encode_conversations(chats, find_replies=replies)
-        for chat, (ids, prompt_ids, in_reply, traps) in zip(chats, encoded, strict=True):
+        for chat, (ids, prompt_ids, in_reply, notices) in zip(chats, encoded, strict=True):
             if in_reply is not None and not any(in_reply):
                 raise InputError(f"{chat.place}: assistant_only_loss finds no reply in the row")
             roles = {message["role"] for message in chat.rest} - _ROLES
             if replies and roles:
-                traps["role"] = (
+                notices["role"] = (
                     f"the role {min(roles)!r} is not the assistant's, so it is not learned"
                 )
-            for topic, text in traps.items():
+            for topic, text in notices.items():
                 self._notice_once(topic, f"{chat.place}: {text}")
             masks = self._completion_mask(prompt_ids, ids, chat.place)
             yield Tokens(ids, masks if in_reply is None else [*masks, in_reply])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import math
 from collections.abc import Iterator
@@ -63,8 +64,6 @@ class SupervisedTask:
                 progress.done += 1
                 if progress.done % ROWS_PER_CHECK == 0:
                     memory.check(f"the tokens of the rows up to {place}", engine_bytes)
-        if memory.limit is not None:
-            worker.stop()
         self.is_conversational = labeller.is_conversational
         self.lengths = [len(ids) for ids, _ in self.examples if len(ids)]
         self._report_lengths(rows)
@@ -94,6 +93,10 @@ class SupervisedTask:
         return options
 
     def digest(self) -> str:
+        return self._digest
+
+    @functools.cached_property
+    def _digest(self) -> str:
         digest = hashlib.blake2b(digest_size=16)
         for ids, is_label in self.examples:
             digest.update(len(ids).to_bytes(8, "little") + ids.astype("<i4").tobytes() + is_label)
@@ -160,8 +163,8 @@ class SupervisedTask:
             raise InputError(f"no row has a token to learn from{cause} (see {rows.locate(0)})")
         if self._cut:
             notice(f"{self._cut:,} of {len(rows):,} rows are cut to max_length ({limit})")
-        if context is not None and max(self.lengths) > context:
+        if context is not None and self.longest > context:
             notice(
-                f"a row of {max(self.lengths)} tokens passes the model's context of {context} "
+                f"a row of {self.longest} tokens passes the model's context of {context} "
                 "(max_position_embeddings)"
             )

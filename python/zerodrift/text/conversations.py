@@ -35,7 +35,7 @@ class Encoded(NamedTuple):
     ids: list[int]
     prompt_ids: list[int]  # as a sampler would get the prompt
     in_reply: list[int] | None  # for each token, if it was asked for
-    traps: dict[str, str]  # by topic, what the template did that the user may not expect
+    notices: dict[str, str]  # by topic, what the template did that the user may not expect
 
 
 def encode(
@@ -68,7 +68,7 @@ class _Rendering:
         whole = self._tokenize(self._text)
         prompt_ids = self._render(self._prompt, True, tokenize=True) if self._prompt else []
         in_reply = self._reply_mask(whole["offset_mapping"]) if find_replies else None
-        return Encoded(whole["input_ids"], prompt_ids, in_reply, dict(self._traps()))
+        return Encoded(whole["input_ids"], prompt_ids, in_reply, dict(self._notices()))
 
     def _render(self, messages: Messages, opens_reply: bool = False, **options: Any) -> Any:
         fixed = {"tokenize": False, "return_dict": False, "add_generation_prompt": opens_reply}
@@ -108,12 +108,15 @@ class _Rendering:
                 "differently without it; mark the replies in it with {% generation %}"
             )
         start = common_length(head, text)
-        if before and text.startswith(self._render(before)):  # A sampler would start sooner.
+        if before and text.startswith(self._render(before)):  # Sampling starts after `opened`.
             start = min(start, common_length(opened, text))
         return start, len(text) - len(later)
 
     def _closing_length(self, tail: str, closing: str) -> int:
-        """How much of what follows a reply belongs to its turn, which as the last has `closing`."""
+        """How many characters of `tail`, the text after a reply, belong to the reply's turn.
+
+        `closing` is what follows the same reply when it is the last message.
+        """
         if not (tail and closing):
             return 0
         ours, last = (self._tokenize(text) for text in (tail, closing))
@@ -124,7 +127,7 @@ class _Rendering:
     def _tokenize(self, text: str) -> Any:
         return self._template.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
 
-    def _traps(self) -> Iterator[tuple[str, str]]:
+    def _notices(self) -> Iterator[tuple[str, str]]:
         for message in reversed(self._messages):  # so that the first of a topic stands
             texts = (message.get(key) for key in ("content", "reasoning_content", "thinking"))
             parts = [p for t in texts if isinstance(t, str) for p in re.split(r"</?think>", t)]

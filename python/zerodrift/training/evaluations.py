@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from zerodrift.training.state import TrainerState
 
 ROLLOUTS_FILE = "eval_rollouts.jsonl"
-# Marks the run's own evaluations, which a script's call of `evaluate` must not add to.
+# Marks the evaluations that may choose the best model. A script's call of `evaluate` is not one.
 COUNTS_FOR_BEST = "counts_for_best"
 
 

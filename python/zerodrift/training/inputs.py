@@ -10,14 +10,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from zerodrift import _engine
+from zerodrift import _engine, worker
 from zerodrift.data import Selection, holds_several
 from zerodrift.model import Model
 from zerodrift.model_object import name_of
 from zerodrift.options import Settings
 from zerodrift.status import phase
 from zerodrift.supervised import SupervisedTask
-from zerodrift.task import Task, held_out_part, path_of
+from zerodrift.task import Task, held_out_part, memory_limit, path_of
 from zerodrift.terminal import notice
 from zerodrift.text import tokenizer_folder
 from zerodrift.training.ranks import shared_errors
@@ -97,6 +97,8 @@ class Inputs(abc.ABC, Generic[AnyTask]):
 
     def load_engine(self, options: dict[str, Any]) -> _engine.Trainer:
         """Its paths are absolute, as a reward may change the working directory."""
+        if memory_limit(self.settings).limit is not None:
+            worker.stop()  # The engine's plan does not count that process.
         tokenizer = self.model.tokenizer_folder
         with shared_errors(), phase("starting the engine"):
             return _engine.Trainer(

@@ -224,8 +224,10 @@ class Session:
 
     def _begin_step(self, *, opens_epoch: bool) -> None:
         state = self._run.state
+        # A signal has cancelled this step's evaluation. Leave now: at the last step, the engine
+        # would otherwise choose the best model without it.
         if self._run.best.loads and self._owes_evaluation(state.global_step):
-            self._raise_if_signalled()  # or at its last step the run would end on the wrong best
+            self._raise_if_signalled()
         last_step = min(state.max_steps, self._run.args.stop_after_steps or state.max_steps)
         if state.global_step < last_step and not self._stopping():
             if opens_epoch:

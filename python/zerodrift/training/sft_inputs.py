@@ -75,7 +75,7 @@ class SftInputs(Inputs[SupervisedTask]):
         lengths = self.task.lengths
         return (
             f"{min(self._rows_per_step, len(lengths)):,} of {len(lengths):,} rows, of "
-            f"{sum(lengths) / len(lengths):,.0f} tokens on average and up to {max(lengths):,}"
+            f"{sum(lengths) / len(lengths):,.0f} tokens on average and up to {self.task.longest:,}"
         )
 
     def _engine_data(self) -> dict[str, Any]:
