@@ -19,8 +19,9 @@ from zerodrift import hub, toy, worker
 from zerodrift.data.prompts import Prompt
 from zerodrift.errors import InputError
 from zerodrift.terminal import notice
-from zerodrift.text import auto_tokenizer, conversations
+from zerodrift.text import auto_tokenizer, conversations, tool_probe, turns
 from zerodrift.text.files import read_object
+from zerodrift.text.turns import Message, Schemas, ToolFormat, Turn
 
 Variables = Mapping[str, Any] | None
 
@@ -98,6 +99,45 @@ class Tokenizer:
         results, dated = worker.call(conversations.encode, self._source, batch, find_replies)
         self._announce_date(dated)
         return results
+
+    def tool_format(self, variables: Variables = None) -> ToolFormat:
+        """Raises InputError if the model cannot call tools. `variables` go to the chat template."""
+        return worker.call(tool_probe.tool_format, self._source, dict(variables or {}))
+
+    def parse_turn(
+        self,
+        format: ToolFormat,
+        ids: Sequence[int],
+        prefix_ids: Sequence[int],
+        schemas: Schemas | None,
+    ) -> Message:
+        """The assistant's message in `ids`, which were sampled after `prefix_ids`.
+
+        It always has a `content`. Each of its `tool_calls`, if it has any, holds a `function` with
+        a `name` (text) and `arguments` (any JSON value). A malformed call leaves only `content`.
+        """
+        return self.parse_turns(format, [Turn(ids, prefix_ids, schemas)])[0]
+
+    def parse_turns(self, format: ToolFormat, batch: Iterable[Turn]) -> list[Message]:
+        """As `parse_turn` for each, in one call to the worker."""
+        short = [Turn(list(ids), format.open_turn(prefix), tools) for ids, prefix, tools in batch]
+        return worker.call(turns.parse_turns, self._source, format.response_template, short)
+
+    def encode_tool_results(
+        self, format: ToolFormat, tool_messages: Sequence[Message], variables: Variables = None
+    ) -> list[int]:
+        """The ids between a turn's stop token and the next reply. There must be a message.
+
+        Text that spells one of the chat template's tokens is encoded as ordinary text.
+        """
+        return self.encode_tool_results_batch(format, [tool_messages], variables)[0]
+
+    def encode_tool_results_batch(
+        self, format: ToolFormat, batch: Iterable[Sequence[Message]], variables: Variables = None
+    ) -> list[list[int]]:
+        """As `encode_tool_results` for each, in one call to the worker."""
+        listed, options = [list(messages) for messages in batch], dict(variables or {})
+        return worker.call(turns.encode_results, self._source, format.stop_tokens, listed, options)
 
     def token_id(self, token: str) -> int | None:
         return self._backend.token_to_id(token)  # type: ignore[no-any-return]
