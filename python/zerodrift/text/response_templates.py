@@ -4,7 +4,7 @@ The format is transformers' (see "Response parsing" in its documentation). Parsi
 last `start_anchor` of the prompt. Each field of the message is the text between its `open` and its
 `close`; the field without an `open` takes the text that no other claims.
 
-Every pattern here runs on whatever a model samples, so none may backtrack over a long reply.
+Every pattern here runs on whatever a model samples, so each must stay fast on a long, broken reply.
 """
 
 import re
@@ -101,8 +101,8 @@ _GPT_OSS = _template(
     thinking={"open": "<|channel|>analysis<|message|>"} | _text("<|end|>"),
     content={"open": "<|channel|>final<|message|>"} | _text("<|return|>"),
     tool_calls=_calls(
-        r"to=functions\.(?P<name>[^\s<]+)"
-        r"(?:<\|channel\|>commentary)?(?:\s*<\|constrain\|>|\s+)json<\|message\|>",
+        r"to=functions\.(?:(?P<name>\S+?)<\|channel\|>commentary\s+"
+        r"|(?P<name>[^\s<]+)(?:<\|channel\|>commentary)?\s*<\|constrain\|>)json<\|message\|>",
         _any_of("<|call|>"),
     ),
 )
