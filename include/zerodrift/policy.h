@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "zerodrift/environment.h"
 #include "zerodrift/options.h"
 #include "zerodrift/rollout.h"
 
@@ -40,6 +41,9 @@ class Policy {
   // Prompt i draws from the random stream of row `first_row + i`.
   Rollout generate(std::span<const Tokens> prompts, const Options& options,
                    int64_t first_row = 0) const;
+  // The same, with each completion an episode. Under mpirun, only rank 0's environment is used.
+  Rollout play(Environment& environment, std::span<const Tokens> prompts, const Options& options,
+               int64_t first_row = 0) const;
 
   // The same groups, with each completion's log-probs as the learner computes them.
   std::vector<Group> score(std::vector<Group> groups, const Options& options) const;

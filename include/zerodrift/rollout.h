@@ -15,6 +15,11 @@ struct Completion {
   std::vector<float> logprobs;  // the sampler's, one per token
   bool finished = false;  // it ended on an EOS or a stop string, rather than at the length limit
 
+  // The rest is for an episode; see environment.h.
+  std::vector<bool> is_fed;  // by token, or empty if none is. A fed token has the log-prob 0.
+  Tokens own_prompt;         // what its prompt has after the group's
+  std::string transcript;
+
   bool operator==(const Completion&) const = default;
 };
 

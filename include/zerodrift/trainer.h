@@ -26,6 +26,8 @@ struct Dataset {
   std::map<std::string, std::string> description;
   // In place of `prompts`, if loss_type is nll or dft. One with no label is skipped and counted.
   std::vector<Example> examples;
+  // Makes each completion an episode. Under mpirun every rank gives one, and rank 0's is called.
+  std::shared_ptr<Environment> environment;
 };
 
 // If a callback throws, the run saves a checkpoint and throws the same exception, or for a

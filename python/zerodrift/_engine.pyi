@@ -7,7 +7,7 @@ text, to the bytes that it spells, in hexadecimal.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, Protocol, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,6 +42,10 @@ class Completion(TypedDict):
     ids: list[int]  # with the EOS, if it has one
     logprobs: list[float]
     finished: bool  # it ended on an EOS or a stop string, rather than at the length limit
+    # The rest are an episode's. A token that was fed has 0 in the mask, and None for a log-prob.
+    completion_mask: NotRequired[list[int]]
+    own_prompt_ids: NotRequired[list[int]]  # what its prompt has after the group's
+    transcript: NotRequired[str]
 
 class Group(TypedDict):
     row: int
@@ -92,6 +96,19 @@ class Weights:
         """A private copy; changes to it are committed when the callback returns."""
     def __setitem__(self, name: str, values: NDArray[np.float32]) -> None: ...
 
+# Takes an episode, the ids to feed it, its transcript, and an error that fails the run, or "".
+Reply = Callable[[int, list[int], str, str], None]
+
+class Environment(Protocol):
+    """See include/zerodrift/environment.h. The engine calls it from threads of its own."""
+
+    max_observation_length: int
+
+    def reset(self, starts: Sequence[tuple[int, int]]) -> list[list[int]]:
+        """Each start is a row and a group seed. Returns each episode's prompt, or nothing."""
+    def step(self, turns: Sequence[tuple[int, list[int], int]], reply: Reply) -> None:
+        """Each turn is an episode, its new ids and its room, and needs one reply in time."""
+
 class Policy:
     """A model and its current version. Every method may be called from any thread."""
 
@@ -101,7 +118,11 @@ class Policy:
     @property
     def weights_digest(self) -> str: ...
     def generate(
-        self, prompts: Sequence[Sequence[int]], options: Mapping[str, Any], first_row: int = 0
+        self,
+        prompts: Sequence[Sequence[int]],
+        options: Mapping[str, Any],
+        first_row: int = 0,
+        environment: Environment | None = None,
     ) -> Rollout:
         """Prompt i draws from the random stream of row `first_row + i`."""
     def score(
@@ -127,6 +148,7 @@ class Trainer:
         tokenizer_folder: str = "",
         description: Mapping[str, str] = {},
         examples: Sequence[Example] = [],
+        environment: Environment | None = None,
     ) -> None:
         """Plans memory, then loads the model.
 
@@ -199,7 +221,11 @@ def create_model(folder: str, config: Mapping[str, Any], seed: int) -> None:
     """Writes config.json and randomly initialised weights."""
 
 def plan(
-    model_folder: str, options: Mapping[str, Any], prompt_length: int, ranks: int = 1
+    model_folder: str,
+    options: Mapping[str, Any],
+    prompt_length: int,
+    ranks: int = 1,
+    observation_length: int | None = None,
 ) -> dict[str, Any]:
     """The memory plan, from config.json alone. For supervised training, give the longest row.
 
@@ -224,8 +250,9 @@ def verify(
 def diff(first_run: str, second_run: str) -> dict[str, Any]:
     """Where two runs part.
 
-    Keys: `steps_compared`, `step` (None if they agree), `what` ("prompts", "samples", "rewards",
-    "examples", "weights" or "fork"), `detail` (a sentence), `options` (name to its two values, for
-    the options, config keys and facts about the data that differ), `checkpoint_step` (the first
-    checkpoint from `step` on that both have, or None) and `tensors` (the names that differ there).
+    Keys: `steps_compared`, `step` (None if they agree), `what` ("prompts", "samples", "tools",
+    "rewards", "examples", "weights" or "fork"), `detail` (a sentence), `options` (name to its two
+    values, for the options, config keys and facts about the data that differ), `checkpoint_step`
+    (the first checkpoint from `step` on that both have, or None) and `tensors` (the names that
+    differ there).
     """

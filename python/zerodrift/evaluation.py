@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from zerodrift import _engine
 from zerodrift.averages import known, mean, standard_error
+from zerodrift.relay import Relay
 from zerodrift.scoring import score_with_answers
 from zerodrift.status import phase
 from zerodrift.task import Task
@@ -32,12 +34,34 @@ def sample_in_batches(
         yield rollout
 
 
+def _play_in_batches(
+    policy: _engine.Policy, task: Task, options: Mapping[str, Any], episodes: int
+) -> Iterator[_engine.Rollout]:
+    """The engine plays each on another thread, so that the tools can run on this one."""
+    player, rows = task.player, task.usable_rows
+    assert player is not None
+
+    def play(relay: Relay, first: int) -> _engine.Rollout:
+        prompts = [task.prompts[row] for row in rows[first : first + size]]
+        with player.playing(relay, rows):
+            task.check_open()
+            return policy.generate(prompts, options, first, player)
+
+    size = max(1, episodes // options["num_generations"])
+    for first in range(0, len(rows), size):
+        with phase("evaluating", len(rows), "prompts") as progress:
+            progress.done, relay = first, Relay()
+            rollout = relay.run(functools.partial(play, relay, first), abort=player.cancel)
+        yield rollout
+
+
 def evaluate(
     policy: _engine.Policy,
     task: Task,
     options: Mapping[str, Any],
     trainer_state: Any,
     keep: Callable[[dict[str, Any]], object] | None = None,
+    episodes_at_once: int | None = None,
 ) -> dict[str, float | None]:
     """Mean reward and pass@k. A prompt is one observation, since its samples are correlated.
 
@@ -51,13 +75,20 @@ def evaluate(
     truncated: list[float] = []
     rows = iter(task.usable_rows)
     prompts = [task.prompts[row] for row in task.usable_rows]
-    for rollout in sample_in_batches(policy, prompts, options, "evaluating"):
+    if task.player is None:
+        rollouts = sample_in_batches(policy, prompts, options, "evaluating")
+    else:
+        rollouts = _play_in_batches(
+            policy, task, options, episodes_at_once or _COMPLETIONS_PER_BATCH
+        )
+    for rollout in rollouts:
         for group in rollout["groups"]:
             group["row"] = next(rows)
         scores = score_with_answers(task, rollout, trainer_state)
         for record in _records(rollout, scores, task.weights):
             totals.append(record["reward"])
-            lengths.append(len(record["completion_ids"]))
+            fed = record.get("completion_mask", []).count(0) if task.player else 0
+            lengths.append(len(record["completion_ids"]) - fed)
             truncated.append(record["finish_reason"] == "length")
             if keep is not None:
                 keep(record)
@@ -108,6 +139,7 @@ def _records(
             "finish_reason": "stop" if completion["finished"] else "length",
             **scores["notes"][index],
             "completion_ids": completion["ids"],
+            **({"completion_mask": mask} if (mask := completion.get("completion_mask")) else {}),
         }
 
 

@@ -145,7 +145,11 @@ class Model:
         if "eos_token_ids" in settings.values and settings.method == "grpo":
             return self
         closing = end_of_turn(self.require_tokenizer(), settings["chat_template_kwargs"] or {})
-        ids = list(dict.fromkeys([*self.options.get("eos_token_ids", ()), *closing]))
+        return self.ending_at(closing)
+
+    def ending_at(self, tokens: Sequence[int]) -> Model:
+        """These end a turn as well."""
+        ids = list(dict.fromkeys([*self.options.get("eos_token_ids", ()), *tokens]))
         return replace(self, options={**self.options, "eos_token_ids": ids})
 
     def load_policy(self) -> _engine.Policy:

@@ -8,24 +8,28 @@ import os
 from typing import Any
 
 from zerodrift import _engine, worker
-from zerodrift.data import Dataset, Selection, load_dataset
+from zerodrift.data import Dataset, Rows, Selection, load_dataset
 from zerodrift.data.columns import unpack
 from zerodrift.data.rows import TEMPLATE_COLUMNS
+from zerodrift.episodes.dialect import Dialect
+from zerodrift.episodes.player import Player
+from zerodrift.episodes.toolbox import Toolbox
 from zerodrift.errors import InputError, RunError
 from zerodrift.memory import MIB, UNLIMITED, MemoryLimit
 from zerodrift.model import Model
-from zerodrift.options import Settings
+from zerodrift.options import Settings, all_options
 from zerodrift.rewards.runner import RewardRunner
 from zerodrift.terminal import notice
 
 _DATA_OPTIONS = (
     *("prompt_column", "answer_column", "system_prompt", "chat_template_kwargs"),
-    *("dataset_config", "dataset_split"),
+    *("dataset_config", "dataset_split", "max_tool_calling_iterations"),
 )
 _TEMPLATE_OPTIONS = ("chat_template", "chat_template_kwargs")
 _PLANNED_BYTES_PER_TOKEN = 24  # as in the engine's planner
 _TEXT_COPIES = 4  # in the scores, their copy, and a checkpoint's JSON and its text
 _LEAST_FOR_THE_ENGINE = 256 * MIB
+_WORKER_GROWTH = 32 * MIB
 
 
 def path_of(source: Any) -> str | None:
@@ -42,18 +46,22 @@ def held_out_part(source: Any, settings: Settings, training_path: str | None) ->
     return Selection(settings["eval_split"], config, held_out=True)
 
 
-def read_dataset(source: Any, settings: Settings, part: Selection | None = None) -> Dataset:
-    """Unless `part` says otherwise, it reads the rows to train on."""
+def read_dataset(
+    source: Any, settings: Settings, part: Selection | None = None, toolbox: Toolbox | None = None
+) -> Dataset:
+    """Unless `part` says otherwise, it reads the rows to train on. Tools need conversations."""
     part = part or training_part(settings)
+    system_prompt = settings["system_prompt"]
     dataset = load_dataset(
         source,
         prompt_column=settings["prompt_column"],
         answer_column=settings["answer_column"],
-        system_prompt=settings["system_prompt"],
+        system_prompt=(system_prompt or "") if toolbox else system_prompt,
         split=part.split,
         config_name=part.config_name,
         held_out=part.held_out,
         memory=memory_limit(settings),
+        for_environment=toolbox is not None and toolbox.has_environments,
     )
     first = dataset.rows[0]
     if isinstance(first["prompt"], str):
@@ -61,9 +69,31 @@ def read_dataset(source: Any, settings: Settings, part: Selection | None = None)
         unused += [f"the column {name}" for name in TEMPLATE_COLUMNS if name in first]
         for name in unused:
             notice(f"{name} has no effect on plain prompts; see system_prompt")
-    else:
+    elif toolbox is None:
         notice_unusable_tools(first)
+    elif "tools" in Dataset.template_variables(first, settings["chat_template_kwargs"]):
+        notice("the chat template gets the tools that can be called, and not the data's schemas")
     return dataset
+
+
+def blank_rows(toolbox: Toolbox, count: int) -> Rows:
+    """In place of a dataset, for an environment that writes its own prompts."""
+    if toolbox.routes:
+        raise InputError(
+            "a dict of factories needs a dataset, whose column 'environment' chooses among them"
+        )
+    return Rows([{"prompt": ""} for _ in range(count)], [f"group {i}" for i in range(count)])
+
+
+def notice_idle_options(toolbox: Toolbox | None, settings: Settings) -> None:
+    needs = {"max_observation_length": "environment_factory"}
+    if toolbox is None:
+        needs |= dict.fromkeys(("max_tool_calling_iterations", "tool_timeout"), "tools")
+    elif toolbox.has_environments:
+        return
+    for name, needed in needs.items():
+        if settings[name] != all_options()[name].default:
+            notice(f"{name} has no effect without {needed}")
 
 
 def notice_unusable_tools(row: dict[str, Any]) -> None:
@@ -78,13 +108,15 @@ def memory_limit(settings: Settings) -> MemoryLimit:
     return MemoryLimit(_engine.max_memory_bytes({"max_memory": settings["max_memory"]}))
 
 
-def encode_prompts(dataset: Dataset, model: Model, settings: Settings) -> list[list[int]]:
+def encode_prompts(
+    dataset: Dataset, model: Model, settings: Settings, toolbox: Toolbox | None = None
+) -> list[list[int]]:
     memory, shared = memory_limit(settings), settings["chat_template_kwargs"]
     plain = isinstance(dataset.rows[0]["prompt"], str)
-    inputs = (
-        (row["prompt"], None if plain else dataset.template_variables(row, shared))
-        for row in dataset.rows
-    )
+    if toolbox is not None:
+        toolbox.check_routes(dataset)
+    variables = dataset.template_variables if toolbox is None else toolbox.template_variables
+    inputs = ((row["prompt"], None if plain else variables(row, shared)) for row in dataset.rows)
     prompts: list[list[int]] = []
     engine_bytes = checked_bytes = 0  # for the copies that the engine will make
     for row, ids in enumerate(model.require_tokenizer().encode_each(inputs)):
@@ -121,10 +153,23 @@ def usable_rows(prompts: list[list[int]], limit: int | None) -> list[int]:
 
 class Task:
     def __init__(
-        self, dataset: Dataset, reward_funcs: Any, model: Model, settings: Settings
+        self,
+        dataset: Dataset,
+        reward_funcs: Any,
+        model: Model,
+        settings: Settings,
+        toolbox: Toolbox | None = None,
     ) -> None:
         self.dataset = dataset
-        self._model = model
+        self.model = model = model.for_prompts(dataset, settings)
+        self.player: Player | None = None
+        self._worker_bytes = 0
+        if toolbox is not None:
+            dialect = Dialect(toolbox, model.require_tokenizer(), settings)
+            self.model = model.ending_at(dialect.stop_tokens)
+            self.player = Player(toolbox, dialect, dataset, model, settings)
+            self._worker_bytes = dialect.worker_bytes
+        self._toolbox = toolbox
         self._settings = settings
         self._cancelled = False
         self.rewards = RewardRunner(
@@ -133,16 +178,19 @@ class Task:
             model.require_tokenizer(),
             chat_template_kwargs=settings["chat_template_kwargs"],
             timeout=settings["reward_timeout"] or None,
+            toolbox=toolbox,
         )
         self.rewards.check()
         self.reward_names = names = self.rewards.names
-        self.weights: list[float] = settings["reward_weights"] or [1.0] * len(names)
+        self.weights: list[float] = list(settings["reward_weights"] or [1.0] * len(names))
+        if len(self.weights) == self.rewards.given_count:
+            self.weights += [1.0] * (len(names) - len(self.weights))
         if len(self.weights) != len(names):
             raise InputError(
                 f"reward_weights has {len(self.weights)} entries, but the reward functions "
                 f"number {len(names)}: {', '.join(names)}"
             )
-        self.prompts = encode_prompts(dataset, model, settings)
+        self.prompts = encode_prompts(dataset, model, settings, toolbox)
         self.usable_rows = usable_rows(self.prompts, settings["max_prompt_length"])
         warn_past_context([self.prompts[row] for row in self.usable_rows], model, settings)
 
@@ -153,11 +201,19 @@ class Task:
     def memory_options(self) -> dict[str, int]:
         """The engine's `max_memory`, less what the text of a batch takes beyond its plan.
 
-        Every completion is logged with its prompt's text, and the plan counts only tokens.
+        Every completion is logged with its prompt's text, and the plan counts only tokens. Episodes
+        also keep the tokenizer's process running.
         """
         settings, limit = self._settings, memory_limit(self._settings).limit
         if limit is None:
             return {}
+        if self._worker_bytes:
+            limit -= self._worker_bytes + _WORKER_GROWTH
+            if limit < _LEAST_FOR_THE_ENGINE:
+                raise InputError(
+                    "max_memory is too little for tools: the process that reads and writes their "
+                    f"messages takes {(self._worker_bytes + _WORKER_GROWTH) // MIB:,} MiB of it"
+                )
         excess = max(
             _TEXT_COPIES * len(str(self.dataset.rows[row]["prompt"]).encode())
             - _PLANNED_BYTES_PER_TOKEN * len(self.prompts[row])
@@ -166,7 +222,7 @@ class Task:
         groups = settings["prompts_per_step"] * settings["rollout_slices"]
         reserved = excess * groups * settings["num_generations"] * (1 + settings["rollout_ahead"])
         if reserved < 16 * MIB:  # The plan's allowance covers that.
-            return {}
+            return {"max_memory": limit} if self._worker_bytes else {}
         if limit - reserved < _LEAST_FOR_THE_ENGINE:
             raise InputError(
                 f"the text of a batch's prompts would take {reserved // MIB:,} MiB more, and pass "
@@ -175,21 +231,29 @@ class Task:
         return {"max_memory": limit - reserved}
 
     def score(self, rollout: _engine.Rollout, trainer_state: object) -> _engine.Scores:
+        self.check_open()
+        return self.rewards(rollout, trainer_state, self.player.environments if self.player else ())
+
+    def check_open(self) -> None:
         if self._cancelled:
             raise RunError("scoring was cancelled")
-        return self.rewards(rollout, trainer_state)
 
     def cancel(self) -> None:
         """Fails the `score` in progress, and every later one until `reopen`."""
         self._cancelled = True
         self.rewards.cancel()
+        if self.player is not None:
+            self.player.cancel()
 
     def reopen(self) -> None:
         self._cancelled = False
 
     def digest(self) -> str:
-        """Stands for the rows and the rewards' names, neither of which a resume may change."""
-        identity = json.dumps([self.dataset.digest, self.reward_names], sort_keys=True)
+        """Stands for the rows, the rewards' names and the tools, which a resume may not change."""
+        parts: list[Any] = [self.dataset.digest, self.reward_names]
+        if self._toolbox is not None:
+            parts += [self._toolbox.schemas, self._settings["max_tool_calling_iterations"]]
+        identity = json.dumps(parts, sort_keys=True)
         return hashlib.sha256(identity.encode()).hexdigest()[:32]
 
     def description(self) -> dict[str, str]:
@@ -197,7 +261,8 @@ class Task:
         options = {name: self._settings[name] for name in _DATA_OPTIONS}
         return {
             **{name: str(value) for name, value in options.items() if value is not None},
-            **self._model.description(),
+            **self.model.description(),
             "reward_funcs": ", ".join(self.reward_names),
             **{f"the code of {name}": code for name, code in self.rewards.fingerprints().items()},
+            **(self._toolbox.description() if self._toolbox else {}),
         }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from zerodrift.config import GRPOConfig
@@ -22,6 +22,9 @@ class GRPOTrainer(BaseTrainer[GRPOConfig]):
     `processing_class` replaces the model's own tokenizer. `peft_config`, a `LoraConfig` or a dict
     of its fields, sets the `lora_*` options.
 
+    With `tools` or an `environment_factory`, each completion is an episode of several turns; see
+    docs/agents.md.
+
     Three more functions, each optional, take over a part of GRPO; docs/objectives.md has examples.
     `select_prompts(step, count, history)` returns row numbers. `advantage_func` gets `rewards` and
     a reward's keywords. `loss_func` gets `logprobs`, `old_logprobs`, `ref_logprobs`, `advantages`
@@ -31,7 +34,7 @@ class GRPOTrainer(BaseTrainer[GRPOConfig]):
     def __init__(
         self,
         model: Any,
-        reward_funcs: Function | Sequence[Function],
+        reward_funcs: Function | Sequence[Function] | None = None,
         args: GRPOConfig | None = None,
         train_dataset: Any = None,
         eval_dataset: Any = None,
@@ -39,6 +42,8 @@ class GRPOTrainer(BaseTrainer[GRPOConfig]):
         *,
         callbacks: Sequence[object] | None = None,
         peft_config: Any = None,
+        tools: Sequence[Function] | None = None,
+        environment_factory: Function | Mapping[str, Function] | None = None,
         select_prompts: Function | None = None,
         advantage_func: Function | None = None,
         loss_func: Function | None = None,
@@ -52,7 +57,14 @@ class GRPOTrainer(BaseTrainer[GRPOConfig]):
         super().__init__(
             "grpo",
             lambda settings: GrpoInputs(
-                model, processing_class, train_dataset, settings, reward_funcs, hooks
+                model,
+                processing_class,
+                train_dataset,
+                settings,
+                reward_funcs,
+                hooks,
+                tools,
+                environment_factory,
             ),
             args=GRPOConfig() if args is None else args,
             train_dataset=train_dataset,

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 
 #include "io/json.h"
@@ -11,7 +12,7 @@
 namespace zerodrift {
 
 Json describe_plan(const Path& model_folder, const Options& options, int64_t prompt_length,
-                   int64_t ranks = 1);
+                   int64_t ranks = 1, std::optional<int64_t> observation_length = {});
 
 struct Replay {
   Path run_folder;

@@ -14,6 +14,22 @@ bool same_in_log(const Trajectory& a, const Trajectory& b) {
          std::tie(b.tokens, b.logprobs, b.finished, b.fed);
 }
 
+// The first token at which two completions differ, if it was fed to either.
+std::optional<int64_t> parted_in_feedback(const Trajectory& a, const Trajectory& b) {
+  const int64_t t =
+      std::min(std::ranges::mismatch(a.tokens, b.tokens).in1 - a.tokens.begin(),
+               std::ranges::mismatch(a.logprobs, b.logprobs).in1 - a.logprobs.begin());
+  const auto holds_it = [t](const Range& span) { return span.begin <= t && t < span.end; };
+  if (std::ranges::any_of(a.fed, holds_it) || std::ranges::any_of(b.fed, holds_it)) return t;
+  return std::nullopt;
+}
+
+bool same_prompts(const TrajectoryGroup& a, const TrajectoryGroup& b) {
+  const auto [ours, theirs] = std::ranges::mismatch(
+      a.trajectories, b.trajectories, {}, &Trajectory::own_prompt, &Trajectory::own_prompt);
+  return a.prompt == b.prompt && (ours == a.trajectories.end() || theirs == b.trajectories.end());
+}
+
 }  // namespace
 
 std::optional<Parting> compare_groups(std::span<const TrajectoryGroup> first,
@@ -23,7 +39,7 @@ std::optional<Parting> compare_groups(std::span<const TrajectoryGroup> first,
                    fmt::format("the batches have {} and {} groups", first.size(), second.size())};
   }
   for (size_t g = 0; g < first.size(); ++g) {
-    if (first[g].prompt != second[g].prompt) {
+    if (!same_prompts(first[g], second[g])) {
       return Parting{"prompts", fmt::format("group {} has different prompts, from rows {} and {}",
                                             g, first[g].row, second[g].row)};
     }
@@ -33,7 +49,13 @@ std::optional<Parting> compare_groups(std::span<const TrajectoryGroup> first,
     const auto& theirs = second[g].trajectories;
     const auto [a, b] = std::ranges::mismatch(ours, theirs, same_in_log);
     if (a == ours.end() && b == theirs.end()) continue;
-    const bool same_tokens = a != ours.end() && b != theirs.end() && a->tokens == b->tokens;
+    const bool both = a != ours.end() && b != theirs.end();
+    if (const auto token = both ? parted_in_feedback(*a, *b) : std::nullopt) {
+      return Parting{"tools", fmt::format("completion {} of group {} got different results from a "
+                                          "tool, from its token {} on",
+                                          a - ours.begin(), g, *token)};
+    }
+    const bool same_tokens = both && a->tokens == b->tokens;
     return Parting{"samples",
                    fmt::format("completion {} of group {} has different {}", a - ours.begin(), g,
                                same_tokens ? "log-probs" : "tokens")};

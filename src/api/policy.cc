@@ -17,6 +17,19 @@ namespace {
 // Training's batches count from 0, so these random keys are no run's.
 constexpr int64_t kFreeStandingBatch = -1;
 
+rpc::Sample sample_request(std::span<const Tokens> prompts, const Options& options,
+                           const ModelSpec& spec, int64_t first_row) {
+  check_options(options);
+  rpc::Sample request{.sampling = group_sampling(options, spec, kFreeStandingBatch, first_row),
+                      .outside = overrides_of(options)};
+  for (const Tokens& prompt : prompts) {
+    const int64_t row = first_row + std::ssize(request.prompts);
+    check_prompt(prompt, spec, fmt::format("prompt {}", row));
+    request.prompts.push_back({row, prompt});
+  }
+  return request;
+}
+
 }  // namespace
 
 Policy::Policy(std::shared_ptr<State> state) : state_(std::move(state)) {}
@@ -35,18 +48,20 @@ std::string Policy::weights_digest() const { return state_->store->digest().hex(
 Rollout Policy::generate(std::span<const Tokens> prompts, const Options& options,
                          int64_t first_row) const {
   const StandardFloatMode mode;
-  check_options(options);
-  const ModelSpec& spec = state_->model.spec();
-  rpc::Sample request{.sampling = group_sampling(options, spec, kFreeStandingBatch, first_row),
-                      .outside = overrides_of(options)};
-  for (const Tokens& prompt : prompts) {
-    const int64_t row = first_row + std::ssize(request.prompts);
-    check_prompt(prompt, spec, fmt::format("prompt {}", row));
-    request.prompts.push_back({row, prompt});
-  }
+  rpc::Sample request = sample_request(prompts, options, state_->model.spec(), first_row);
   Executor& executor = *state_->executor;
   return to_rollout(
       executor.together("generate", [&] { return executor.sample(std::move(request)).get(); }));
+}
+
+Rollout Policy::play(Environment& environment, std::span<const Tokens> prompts,
+                     const Options& options, int64_t first_row) const {
+  const StandardFloatMode mode;
+  rpc::Sample request = sample_request(prompts, options, state_->model.spec(), first_row);
+  const std::shared_ptr<Environment> borrowed(&environment, [](Environment*) {});
+  Executor& executor = *state_->executor;
+  return to_rollout(
+      executor.together("play", [&] { return executor.play(std::move(request), borrowed).get(); }));
 }
 
 std::vector<Group> Policy::score(std::vector<Group> groups, const Options& options) const {

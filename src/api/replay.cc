@@ -2,6 +2,7 @@
 #include "api/engine.h"
 #include "api/inspect.h"
 #include "api/parting.h"
+#include "api/recorded_environment.h"
 #include "base/float_mode.h"
 #include "io/options_json.h"
 #include "learn/losses/supervised.h"
@@ -35,7 +36,9 @@ std::vector<TrajectoryGroup> logged_prompts(const RolloutLogReader& logs, int64_
                                             const Workload& work, const ModelSpec& spec) {
   std::vector<TrajectoryGroup> groups = logs.batch(batch).groups;
   if (std::ssize(groups) != work.sampled_groups) return {};
-  for (const TrajectoryGroup& group : groups) {
+  if (work.episodes && std::ssize(groups.back().trajectories) != work.generations) return {};
+  for (TrajectoryGroup& group : groups) {
+    group.trajectories.clear();
     const std::string what = fmt::format("the prompt of row {} in {}", group.row, kRolloutsLog);
     check_prompt(group.prompt, spec, what);
     if (std::ssize(group.prompt) > work.prompt_length) {
@@ -92,6 +95,12 @@ RolloutTask logged_task(const RolloutLogReader& logs, const RunRecord& record, c
   };
   RolloutTask task{prompts, reward, logged_hooks(logs, record)};
   if (record.options.dynamic_sampling) task.places = places;
+  if (const std::optional<int64_t> length = record.observation_length) {
+    task.environment = [&logs, most = *length](int64_t batch) {
+      return std::make_shared<RecordedEnvironment>(logs.batch(batch).groups, most);
+    };
+  }
+  task.replays = true;
   return task;
 }
 
@@ -147,7 +156,8 @@ int64_t verify_run(const Replay& replay) {
   Engine engine(needs_original ? original : replay.checkpoint, options);
   record.check_arithmetic(defining_config(engine.model));
   check_training_options(options, engine.model);
-  const Workload work = training_workload(options, record.longest_prompt);
+  const Workload work =
+      training_workload(options, record.longest_prompt, record.observation_length);
   engine.plan_training(work);
   engine.load();
   PolicyStore& policy = *engine.store;

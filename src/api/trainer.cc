@@ -25,6 +25,7 @@ std::string digest_of(const Dataset& dataset) {
     hasher.add(std::as_bytes(std::span(bytes)));
   }
   hasher.add(dataset.digest);
+  if (dataset.environment) hasher.add(std::string("episodes"));
   return hasher.finish().hex();
 }
 
@@ -51,7 +52,12 @@ struct Trainer::State {
     const Options& options = engine->options;
     data = make_training_data(dataset, options, engine->model);
     total_steps = planned_steps(options, data->steps_per_epoch());
-    engine->plan_training(training_workload(options, data->longest()));
+    engine->plan_training(training_workload(options, data->longest(), observation_length()));
+  }
+
+  std::optional<int64_t> observation_length() const {
+    if (!dataset.environment) return std::nullopt;
+    return dataset.environment->max_observation_length();
   }
 
   // `checkpoint` is absent for a new run.
@@ -96,7 +102,9 @@ struct Trainer::State {
                            data->longest(),
                            RunLength({{0, total_steps}}),
                            kNumericsVersion,
-                           hook_names(callbacks.hooks)};
+                           hook_names(callbacks.hooks),
+                           std::nullopt,
+                           observation_length()};
     const auto make_source = [&](int64_t steps) {
       return data->make_source(*engine->executor, callbacks, steps, engine->stop);
     };

@@ -8,7 +8,7 @@
 namespace zerodrift {
 
 // What the numbers are for. Purposes never share a stream.
-enum class Purpose : uint8_t { kSampling, kDataOrder, kInitialisation, kAdapters };
+enum class Purpose : uint8_t { kSampling, kDataOrder, kInitialisation, kAdapters, kEpisodes };
 
 // Counter-based random numbers (Philox 4x64-10): a value depends on the seed, the purpose and its
 // own coordinates, never on what was drawn before it.

@@ -14,6 +14,7 @@
 #include "base/progress.h"
 #include "base/text.h"
 #include "bindings/convert.h"
+#include "bindings/environment.h"
 #include "bindings/hooks.h"
 #include "comm/communicator.h"
 #include "io/options_json.h"
@@ -193,12 +194,16 @@ void bind_policy(nb::module_& module) {
       .def(
           "generate",
           [](const Policy& self, const std::vector<Tokens>& prompts, nb::handle mapping,
-             int64_t first_row) {
+             int64_t first_row, nb::handle given) {
             const Options options = to_options(mapping);
-            return to_python(without_gil(
-                [&] { return Json(to_trajectories(self.generate(prompts, options, first_row))); }));
+            const std::shared_ptr<Environment> environment = to_environment(given);
+            return to_python(without_gil([&] {
+              return Json(to_trajectories(environment
+                                              ? self.play(*environment, prompts, options, first_row)
+                                              : self.generate(prompts, options, first_row)));
+            }));
           },
-          "prompts"_a, "options"_a, "first_row"_a = 0)
+          "prompts"_a, "options"_a, "first_row"_a = 0, "environment"_a = nb::none())
       .def("score", &score_pairs, "pairs"_a, "options"_a)
       .def(
           "evaluate",
@@ -218,13 +223,20 @@ void bind_trainer(nb::module_& module) {
           "__init__",
           [](Trainer* self, const Path& folder, nb::handle mapping,
              const std::vector<Tokens>& prompts, const std::string& digest, const Path& tokenizer,
-             const std::map<std::string, std::string>& description, nb::handle examples) {
+             const std::map<std::string, std::string>& description, nb::handle examples,
+             nb::handle environment) {
             const Options options = to_options(mapping);
-            Dataset dataset{prompts, digest, tokenizer, description, to_examples(examples)};
+            Dataset dataset{prompts,
+                            digest,
+                            tokenizer,
+                            description,
+                            to_examples(examples),
+                            to_environment(environment)};
             without_gil([&] { new (self) Trainer(folder, options, std::move(dataset)); });
           },
           "model_folder"_a, "options"_a, "prompts"_a, "dataset_digest"_a = "",
-          "tokenizer_folder"_a = "", "description"_a = nb::dict(), "examples"_a = nb::list())
+          "tokenizer_folder"_a = "", "description"_a = nb::dict(), "examples"_a = nb::list(),
+          "environment"_a = nb::none())
       .def_prop_ro("policy", &Trainer::policy)
       .def_prop_ro("total_steps", &Trainer::total_steps)
       .def("train", &train, "reward"_a.none(), "on_step"_a, "on_notice"_a, "on_start"_a,
@@ -236,9 +248,10 @@ void bind_trainer(nb::module_& module) {
       .def("request_save", &Trainer::request_save);
 }
 
-nb::object plan(const Path& folder, nb::handle mapping, int64_t prompt_length, int64_t ranks) {
-  nb::object described =
-      to_python(describe_plan(folder, to_options(mapping), prompt_length, ranks));
+nb::object plan(const Path& folder, nb::handle mapping, int64_t prompt_length, int64_t ranks,
+                std::optional<int64_t> observation_length) {
+  nb::object described = to_python(
+      describe_plan(folder, to_options(mapping), prompt_length, ranks, observation_length));
   // The parts come as pairs, to keep their order.
   described["parts"] = nb::module_::import_("builtins").attr("dict")(described["parts"]);
   return described;
@@ -294,7 +307,8 @@ NB_MODULE(_engine, module) {
       "folder"_a, "config"_a, "seed"_a);
   module.def("is_untrained_token", &is_untrained_token, "model_folder"_a, "token"_a,
              nb::call_guard<nb::gil_scoped_release>());
-  module.def("plan", &plan, "model_folder"_a, "options"_a, "prompt_length"_a, "ranks"_a = 1);
+  module.def("plan", &plan, "model_folder"_a, "options"_a, "prompt_length"_a, "ranks"_a = 1,
+             "observation_length"_a = nb::none());
   module.def("activities", &activities);
   module.def("launched_rank", &launched_rank);
   module.def("launched_ranks", &launched_ranks);

@@ -32,6 +32,7 @@ class SingleProcess : public Communicator {
   void exchange(std::span<const Message> sends, std::span<const Message> receives) override {
     ZD_CHECK(sends.empty() && receives.empty());
   }
+  Communicator& side_channel() override { return *this; }
   [[noreturn]] void abort(const std::string& reason) override { throw RunError(reason); }
 };
 

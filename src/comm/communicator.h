@@ -26,6 +26,10 @@ class Communicator {
   // their sizes. None is addressed to the rank itself.
   virtual void exchange(std::span<const Message> sends, std::span<const Message> receives) = 0;
 
+  // The same ranks, for messages that pass independently of this one's. Several threads may use it
+  // at once, each with a peer of its own.
+  virtual Communicator& side_channel() = 0;
+
   // Ends the whole job, for a failure that leaves other ranks waiting.
   [[noreturn]] virtual void abort(const std::string& reason) = 0;
 };

@@ -57,6 +57,7 @@ WorkLimits common_limits(const ProcessGroup& all, const RankLayout& layout, cons
   WorkLimits limits = std::get<0>(best);
   limits.running_sequences = own.running_sequences;
   limits.kv_pages = own.kv_pages;
+  limits.parked_sequences = own.parked_sequences;
   return limits;
 }
 

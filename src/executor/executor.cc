@@ -4,6 +4,8 @@
 #include <chrono>
 #include <utility>
 
+#include "executor/episode_start.h"
+
 namespace zerodrift {
 
 Executor::Executor(const WorkerContext& context) : context_(context), workers_(context_, pending_) {
@@ -18,12 +20,18 @@ void Executor::check_master_is_live() const {
   if (!context_.alone()) context_.policy.check_published();
 }
 
+// A rank takes one message at a time, so a tool that asked one for more would wait for itself.
+void Executor::check_ranks_are_free() const {
+  if (ranks_in_episodes_) fail("under mpirun, the policy cannot be used while it plays episodes");
+}
+
 // The samplers take the prompts in turn.
 std::future<SampledGroups> Executor::sample(rpc::Sample request) {
+  if (request.broker == nullptr) check_ranks_are_free();
   const Range samplers = context_.layout.samplers();
   const size_t count = request.prompts.size();
   auto replies = workers_.start<rpc::Sample>(samplers, [&](int rank) {
-    rpc::Sample own{request.sampling, {}, request.outside};
+    rpc::Sample own{request.sampling, {}, request.outside, request.broker};
     own.sampling.first_prompt += rank - samplers.begin;
     own.sampling.stride = samplers.size();
     for (size_t g = rank - samplers.begin; g < count; g += samplers.size()) {
@@ -45,7 +53,46 @@ std::future<SampledGroups> Executor::sample(rpc::Sample request) {
   return result;
 }
 
+std::future<SampledGroups> Executor::start_playing(rpc::Sample request, Environment& environment,
+                                                   std::function<bool()> cancelled) {
+  const ModelSpec& spec = context_.model().spec();
+  check_ranks_are_free();
+  start_episodes(environment, request.sampling, spec, request.prompts);
+  request.sampling.options.park_at_stop = true;
+  auto broker = std::make_unique<TurnBroker>(
+      environment, spec, context_.communicator,
+      TurnBroker::Batch{context_.layout.samplers(), std::ssize(request.prompts),
+                        request.sampling.generations},
+      std::move(cancelled));
+  request.broker = broker.get();
+  ranks_in_episodes_ = !context_.alone();
+  std::future<SampledGroups> sampled = sample(std::move(request));
+  return std::async(std::launch::deferred,
+                    [this, broker = std::move(broker), sampled = std::move(sampled)]() mutable {
+                      // First, since taking the replies would keep the learners from their work.
+                      broker->join();
+                      ranks_in_episodes_ = false;
+                      sampled.wait();
+                      broker->check();
+                      return sampled.get();
+                    });
+}
+
+// Other ranks must have their message before the caller goes on to keep the channel busy.
+std::future<SampledGroups> Executor::play(rpc::Sample request,
+                                          std::shared_ptr<Environment> environment,
+                                          std::function<bool()> cancelled) {
+  auto started = std::async(std::launch::deferred, &Executor::start_playing, this,
+                            std::move(request), std::ref(*environment), std::move(cancelled));
+  if (!context_.alone()) started.wait();
+  return std::async(std::launch::deferred,
+                    [environment = std::move(environment), started = std::move(started)]() mutable {
+                      return started.get().get();
+                    });
+}
+
 std::vector<GroupScores> Executor::score(const rpc::Score& request) {
+  if (request.outside) check_ranks_are_free();
   check_master_is_live();
   LearnerOutput all;
   for (LearnerOutput& reply : workers_.call(learners(), request)) all.merge(std::move(reply));

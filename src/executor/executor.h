@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <future>
 #include <optional>
@@ -34,6 +35,10 @@ class Executor {
   // Samples with the live version. The result is deferred if only other ranks are at work on it,
   // and must then be taken before the next sample() or commit().
   std::future<SampledGroups> sample(rpc::Sample request);
+  // The same for episodes. The result is deferred, and another thread may take it while this one
+  // learns. It throws Stopped once `cancelled`, which is polled, has returned true.
+  std::future<SampledGroups> play(rpc::Sample request, std::shared_ptr<Environment> environment,
+                                  std::function<bool()> cancelled = {});
   std::vector<GroupScores> score(const rpc::Score& request);
 
   // Gradients and moments exist between these two. The calls after them need those.
@@ -79,6 +84,9 @@ class Executor {
   Range learners() const { return context_.layout.learners(); }
   void verify_loaded_weights();
   void check_master_is_live() const;
+  void check_ranks_are_free() const;
+  std::future<SampledGroups> start_playing(rpc::Sample request, Environment& environment,
+                                           std::function<bool()> cancelled);
   double norm(const std::vector<std::vector<double>>& replies, const char* what) const;
   // Commits the workers' pending update, and makes it live. `if_unfinished` is what later calls are
   // told if that fails half-way.
@@ -90,6 +98,7 @@ class Executor {
   WorkerContext context_;
   PreparedUpdate pending_;  // the local worker's; guarded by the policy's lock
   WorkerGroup workers_;
+  std::atomic<bool> ranks_in_episodes_ = false;
   std::function<void(const std::string&)> on_notice_;
 };
 

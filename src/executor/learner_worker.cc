@@ -6,9 +6,11 @@
 
 namespace zerodrift {
 
-LearnerWorker::LearnerWorker(const WorkerContext& context, PreparedUpdate& pending)
+LearnerWorker::LearnerWorker(const WorkerContext& context, PreparedUpdate& pending,
+                             const Preemption& preemption)
     : context_(context),
       pending_(pending),
+      preemption_(preemption),
       weight_transport_(context.communicator, context.device()),
       gradient_transport_(context.communicator, context.device()) {
   const RankLayout& layout = context.layout;
@@ -93,7 +95,8 @@ Runtime LearnerWorker::runtime(StageWeights& weights, const WorkLimits& limits,
           limits,
           stop,
           learner_experts_ ? &*learner_experts_ : nullptr,
-          [&weights](int64_t stage) { weights.gather(stage); }};
+          [&weights](int64_t stage) { weights.gather(stage); },
+          &preemption_};
 }
 
 LearnerOutput LearnerWorker::handle(const rpc::Score& message) {

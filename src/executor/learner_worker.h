@@ -15,7 +15,8 @@ namespace zerodrift {
 class LearnerWorker {
  public:
   // TryUpdate leaves its update in `pending`.
-  LearnerWorker(const WorkerContext& context, PreparedUpdate& pending);
+  LearnerWorker(const WorkerContext& context, PreparedUpdate& pending,
+                const Preemption& preemption);
 
   rpc::Done handle(const rpc::BeginRun& message);
   rpc::Done handle(const rpc::EndRun& message);
@@ -38,6 +39,7 @@ class LearnerWorker {
 
   WorkerContext context_;
   PreparedUpdate& pending_;
+  const Preemption& preemption_;
   TensorTransport weight_transport_;
   TensorTransport gradient_transport_;
   std::optional<ExpertAllToAll> learner_experts_;  // if the learners split the experts

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "executor/claims.h"
+#include "executor/turn_broker.h"
 #include "generate/group_sampler.h"
 #include "io/safetensors.h"
 #include "learn/learner.h"
@@ -26,6 +27,7 @@ struct Sample {
   std::vector<TrajectoryGroup> prompts;
   // Set for a call from outside the run, whose memory is planned when it is made.
   std::optional<LimitOverrides> outside;
+  TurnBroker* broker = nullptr;  // for episodes; the address means nothing beyond rank 0
 };
 
 // --- To learners ---

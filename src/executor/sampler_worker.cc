@@ -1,8 +1,15 @@
 #include "executor/sampler_worker.h"
 
 namespace zerodrift {
+namespace {
 
-SamplerWorker::SamplerWorker(const WorkerContext& context) : context_(context) {
+// A team is in the last of these that any of its samplers is in.
+enum class Phase : uint8_t { kDone, kWaiting, kWorking, kCancelled };
+
+}  // namespace
+
+SamplerWorker::SamplerWorker(const WorkerContext& context, Preemption& preemption)
+    : context_(context), preemption_(preemption) {
   const RankLayout& layout = context.layout;
   if (layout.samples(context.rank()) && layout.sampler_parallel() > 1) {
     sampler_experts_.emplace(context.communicator, context.device(),
@@ -20,9 +27,33 @@ void SamplerWorker::serve_experts(const Snapshot& snapshot) {
   }
 }
 
+// Ranks that share the experts run their passes in step, until the last of them has finished.
+void SamplerWorker::run(GroupSampler& sampler, const Snapshot& snapshot, TurnLine* line,
+                        Preemption& preemption) {
+  const std::shared_ptr<void> afterwards(nullptr, [&](void*) { preemption.set_active(false); });
+  for (Phase phase = Phase::kWorking; phase == Phase::kWorking || phase == Phase::kWaiting;) {
+    TurnAnswer answer;
+    if (line != nullptr) answer = line->exchange({sampler.take_turns(), phase == Phase::kWaiting});
+    for (Feedback& feedback : answer.feedback) sampler.feed(std::move(feedback));
+    phase = answer.cancelled            ? Phase::kCancelled
+            : sampler.has_work()        ? Phase::kWorking
+            : sampler.awaits_feedback() ? Phase::kWaiting
+                                        : Phase::kDone;
+    if (sampler_experts_) {
+      phase =
+          static_cast<Phase>(sampler_experts_->ranks().all_reduce_max(static_cast<int64_t>(phase)));
+    }
+    preemption.set_active(phase == Phase::kWorking);
+    if (phase == Phase::kWorking && !sampler.step() && sampler_experts_) serve_experts(snapshot);
+  }
+}
+
 SampledGroups SamplerWorker::handle(const rpc::Sample& message) {
+  std::optional<TurnLine> line;
+  if (message.sampling.options.park_at_stop) line.emplace(context_.communicator, message.broker);
   Workload work = sampling_workload(message.prompts, message.sampling.generations,
                                     message.sampling.options.max_tokens);
+  work.episodes = line.has_value();
   work.sampler_team = context_.layout.sampler_parallel();
   const auto [limits, lease] = message.outside
                                    ? context_.admit(Task::kGenerate, *message.outside, work)
@@ -33,14 +64,9 @@ SampledGroups SamplerWorker::handle(const rpc::Sample& message) {
                       message.outside ? nullptr : context_.stop_flag(),
                       sampler_experts_ ? &*sampler_experts_ : nullptr);
   GroupSampler sampler(generator, snapshot, message.sampling, message.prompts);
-  if (!sampler_experts_) {
-    while (!sampler.done()) sampler.step();
-    return sampler.take();
-  }
-  // Ranks that share the experts run their passes in step, until the last of them has finished.
-  while (sampler_experts_->ranks().all_reduce_max(sampler.done() ? 0 : 1) > 0) {
-    if (!sampler.step()) serve_experts(*snapshot);
-  }
+  Preemption unheeded;
+  run(sampler, *snapshot, line ? &*line : nullptr,
+      line && !message.outside ? preemption_ : unheeded);
   return sampler.take();
 }
 

@@ -11,7 +11,8 @@ namespace zerodrift {
 // The part of a worker that generates.
 class SamplerWorker {
  public:
-  explicit SamplerWorker(const WorkerContext& context);
+  // `preemption` is active while the run's episodes have tokens to sample.
+  SamplerWorker(const WorkerContext& context, Preemption& preemption);
 
   SampledGroups handle(const rpc::Sample& message);
   void count_traffic(rpc::CountTraffic::Reply& sent);
@@ -19,8 +20,10 @@ class SamplerWorker {
 
  private:
   void serve_experts(const Snapshot& snapshot);
+  void run(GroupSampler& sampler, const Snapshot& snapshot, TurnLine* line, Preemption& preemption);
 
   WorkerContext context_;
+  Preemption& preemption_;
   std::optional<ExpertAllToAll> sampler_experts_;  // if the samplers split the experts
 };
 

@@ -12,7 +12,9 @@ class Worker {
  public:
   // `pending` is where an update waits between being checked and being committed.
   Worker(const WorkerContext& context, PreparedUpdate& pending)
-      : sampler_(context), learner_(context, pending), weights_(context, pending) {}
+      : sampler_(context, preemption_),
+        learner_(context, pending, preemption_),
+        weights_(context, pending) {}
 
   // Passes the message to the part that has a handle() for it.
   template <class Message>
@@ -34,6 +36,7 @@ class Worker {
   bool is_collective(size_t index) const;
 
  private:
+  Preemption preemption_;  // of the learner by the sampler
   SamplerWorker sampler_;
   LearnerWorker learner_;
   WeightsWorker weights_;

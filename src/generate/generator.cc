@@ -23,17 +23,19 @@ Generator::Generator(Device& device, const Model& model, Precision precision,
 }
 
 RequestId Generator::submit(Indices prompt, SamplingOptions options,
-                            std::shared_ptr<const Snapshot> version) {
+                            std::shared_ptr<const Snapshot> version, Indices own_prompt) {
   ZD_CHECK(version->precision == precision_);
   check_prompt(prompt, model_.spec(), "the prompt");
+  if (!own_prompt.empty()) check_prompt(own_prompt, model_.spec(), "the prompt");
+  const int64_t length = std::ssize(prompt) + std::ssize(own_prompt);
   // The last token is never run, so it takes no place in the cache.
   const int64_t longest = std::min(limits_.positions, limits_.pages * kPageSize + 1);
-  if (options.max_tokens < 1 || options.max_tokens > longest - std::ssize(prompt)) {
+  if (options.max_tokens < 1 || options.max_tokens > longest - length) {
     fail("a prompt of {} tokens asks for {} more, but a sequence can have from {} to {} in all",
-         prompt.size(), options.max_tokens, prompt.size() + 1, longest);
+         length, options.max_tokens, length + 1, longest);
   }
   const std::lock_guard lock(mutex_);
-  return scheduler_.add(prompt, std::move(options), std::move(version));
+  return scheduler_.add(prompt, own_prompt, std::move(options), std::move(version));
 }
 
 void Generator::feed(RequestId id, Indices tokens) {
@@ -68,7 +70,7 @@ Tensor Generator::forward(const Runtime& runtime, const TokenRows& rows) {
   const Pass pass = runtime.pass(rows.size());
   Var h = model_.enter(pass, pass.track(embed(pass, model_.embedding(), rows.tokens)));
   for (int64_t l = 0; l < model_.layers(); ++l) {
-    runtime.check_stop();
+    runtime.safe_point();
     h = model_.block(l).forward(pass, h, {{rows, cache_.layer(l), rope_}, {dispatcher_}});
   }
   return h.value;

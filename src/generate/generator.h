@@ -20,8 +20,9 @@ class Generator {
             const StopFlag* stop = nullptr, ExpertDispatcher* dispatcher = nullptr);
 
   // The request holds `version` until it ends. Throws InputError if it could never fit the limits.
-  RequestId submit(Indices prompt, SamplingOptions options,
-                   std::shared_ptr<const Snapshot> version);
+  // `own_prompt` continues the prompt, and is not shared with other requests.
+  RequestId submit(Indices prompt, SamplingOptions options, std::shared_ptr<const Snapshot> version,
+                   Indices own_prompt = {});
   // Appends the environment's tokens to a parked request, and lets it run again. Throws InputError,
   // and leaves it parked, unless max_tokens has room for them and for one token more.
   void feed(RequestId id, Indices tokens);

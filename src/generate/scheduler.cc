@@ -6,14 +6,27 @@
 namespace zerodrift {
 namespace {
 
-// The tokens that a request's state has yet to take in.
+// How many tokens follow the request's shared prompt.
+int64_t own_length(const Request& request) {
+  return std::ssize(request.trajectory.own_prompt) + request.trajectory.size();
+}
+
+// How many of those its state has taken in.
+int64_t own_length_run(const Request& request) {
+  return request.state->length() - std::ssize(request.parent->tokens);
+}
+
+// The next that it has yet to take in. Its own prompt and its completion go in separate passes.
 Indices pending_tokens(const Request& request) {
-  return Indices(request.trajectory.tokens)
-      .subspan(request.state->length() - std::ssize(request.parent->tokens));
+  const Indices own_prompt = request.trajectory.own_prompt;
+  const int64_t run = own_length_run(request);
+  return run < std::ssize(own_prompt)
+             ? own_prompt.subspan(run)
+             : Indices(request.trajectory.tokens).subspan(run - std::ssize(own_prompt));
 }
 
 bool is_decoding(const Request& request) {
-  return request.state && pending_tokens(request).size() == 1;
+  return request.state && own_length(request) - own_length_run(request) == 1;
 }
 
 void evict(Prefix& prefix) {
@@ -23,10 +36,11 @@ void evict(Prefix& prefix) {
 
 }  // namespace
 
-RequestId Scheduler::add(Indices prompt, SamplingOptions options,
+RequestId Scheduler::add(Indices prompt, Indices own_prompt, SamplingOptions options,
                          std::shared_ptr<const Snapshot> version) {
   auto request = std::make_unique<Request>();
   request->parent = prefixes_.insert(version.get(), prompt);
+  request->trajectory.own_prompt.assign(own_prompt.begin(), own_prompt.end());
   request->id = next_id_;
   request->options = std::move(options);
   request->version = std::move(version);
@@ -55,7 +69,8 @@ Scheduler::Admitted Scheduler::admit() const {
   for (const auto& [id, request] : requests_) {
     if (request->parked) continue;
     const int64_t length = std::ssize(request->parent->tokens);
-    const int64_t to_run = request->options.max_tokens - 1;
+    const int64_t to_run =
+        std::ssize(request->trajectory.own_prompt) + request->options.max_tokens - 1;
     if (prompts.insert(request->parent.get()).second) pages += ceil_div(length, kPageSize);
     if (to_run > 0) pages += ceil_div(length % kPageSize + to_run, kPageSize);
     const int64_t count = std::ssize(admitted.running);
@@ -167,7 +182,7 @@ bool Scheduler::prefill_prompt(Request& request, int64_t& spare_rows, Schedule& 
     if (added.rows.size() == std::ssize(pending)) added.completed = &prefix;
   }
   const auto own = find_run();
-  if (request.trajectory.size() == 0 && own != schedule.runs.end() &&
+  if (own_length(request) == 0 && own != schedule.runs.end() &&
       own->completed == request.parent.get()) {
     schedule.draws.push_back({&request, own->completed});
   }
@@ -176,7 +191,7 @@ bool Scheduler::prefill_prompt(Request& request, int64_t& spare_rows, Schedule& 
 
 bool Scheduler::continue_request(Request& request, int64_t& spare_rows, Schedule& schedule) {
   const bool has_turn = request.version == schedule.version;
-  if (request.trajectory.size() == 0) {
+  if (own_length(request) == 0) {
     request.parent->used_at = step_;
     if (has_turn) schedule.draws.push_back({&request, request.parent.get()});
     return true;
@@ -184,11 +199,10 @@ bool Scheduler::continue_request(Request& request, int64_t& spare_rows, Schedule
   const bool has_own_row = is_decoding(request);
   use_state(request, schedule);
   if (!has_turn || (!has_own_row && spare_rows == 0)) return true;
-  const Indices pending = pending_tokens(request);
-  if (!run(request, pending, has_own_row ? 1 : spare_rows, schedule)) return false;
+  if (!run(request, pending_tokens(request), has_own_row ? 1 : spare_rows, schedule)) return false;
   const Range rows = schedule.runs.back().rows;
   if (!has_own_row) spare_rows -= rows.size();
-  if (rows.size() == std::ssize(pending)) {
+  if (own_length_run(request) + rows.size() == own_length(request)) {
     schedule.draws.push_back({&request, nullptr, rows.end - 1, request.trajectory.size()});
   }
   return true;

@@ -24,7 +24,8 @@ struct Schedule {
     Range rows;
     Prefix* completed = nullptr;  // the sequence itself, if it is a prefix and ends with these rows
   };
-  // A first token is drawn from the prompt's last_hidden, and any other from a row of the pass.
+  // A token that follows a shared prompt is drawn from its last_hidden, and any other from a row of
+  // the pass.
   struct Draw {
     Request* request = nullptr;
     const Prefix* prompt = nullptr;
@@ -47,7 +48,8 @@ class Scheduler {
  public:
   Scheduler(ModelCache& cache, const GeneratorLimits& limits) : cache_(cache), limits_(limits) {}
 
-  RequestId add(Indices prompt, SamplingOptions options, std::shared_ptr<const Snapshot> version);
+  RequestId add(Indices prompt, Indices own_prompt, SamplingOptions options,
+                std::shared_ptr<const Snapshot> version);
   // Null if there is no such request.
   Request* find(RequestId id);
   std::unique_ptr<Request> remove(RequestId id);

@@ -46,7 +46,7 @@ std::unique_ptr<MixerState> ForwardBackward::empty_state(int64_t stage) const {
 
 Tensor ForwardBackward::run_chunk(int64_t stage, const Chunk& chunk, const Tensor& h,
                                   MixerState* state, Trace* trace) const {
-  runtime_.check_stop();
+  runtime_.safe_point();
   Pass pass = runtime_.pass(chunk.rows.size(), chunk.runs);
   if (trace != nullptr) {
     pass.tape = &trace->tape;
@@ -110,7 +110,7 @@ Tensor ForwardBackward::backward_stage(int64_t stage, SavedStage saved, Tensor d
     }
   }
   for (int64_t i = chunks - 1; i >= 0; --i) {
-    runtime_.check_stop();
+    runtime_.safe_point();
     const Chunk& chunk = batch_.chunks[i];
     Trace fresh{Tape()};
     if (recompute) run_chunk(stage, chunk, input, saved.state.get(), &fresh);
@@ -125,7 +125,7 @@ Tensor ForwardBackward::backward_stage(int64_t stage, SavedStage saved, Tensor d
 }
 
 Tensor ForwardBackward::head_input(const HeadChunk& chunk) const {
-  runtime_.check_stop();
+  runtime_.safe_point();
   Tensor rows = device_.empty(chunk.range.size(), output_.cols());
   device_.combine({output_, part<const int32_t>(batch_.predictors, chunk.range)}, rows,
                   Precision::kFloat32);

@@ -5,9 +5,10 @@
 namespace zerodrift {
 namespace {
 
-Indices tokens_to_run(const Trajectory& trajectory, bool runs_last_token) {
-  const Indices all = trajectory.tokens;
-  return runs_last_token || all.empty() ? all : all.first(all.size() - 1);
+// Of the rows that follow the group's prompt.
+int64_t own_rows(const Trajectory& trajectory, bool runs_last_token) {
+  const int64_t unused = runs_last_token || trajectory.tokens.empty() ? 0 : 1;
+  return std::ssize(trajectory.own_prompt) + trajectory.size() - unused;
 }
 
 int32_t as_index(int64_t index) { return static_cast<int32_t>(index); }
@@ -16,9 +17,7 @@ int32_t as_index(int64_t index) { return static_cast<int32_t>(index); }
 
 int64_t MicroBatch::rows_of(const TrajectoryGroup& group, bool runs_last_token) {
   int64_t rows = std::ssize(group.prompt);
-  for (const Trajectory& one : group.trajectories) {
-    rows += std::ssize(tokens_to_run(one, runs_last_token));
-  }
+  for (const Trajectory& one : group.trajectories) rows += own_rows(one, runs_last_token);
   return rows;
 }
 
@@ -52,12 +51,15 @@ void MicroBatch::add_group(const TrajectoryGroup& group, int32_t index, bool run
 
   for (int32_t c = 0; c < std::ssize(group.trajectories); ++c) {
     const Trajectory& trajectory = group.trajectories[c];
+    const int64_t first = std::ssize(trajectory.own_prompt);
     for (const int64_t t : trajectory.targets()) {
       targets.push_back(trajectory.tokens[t]);
-      predictors.push_back(as_index((t == 0 ? prompt_end : size() + t) - 1));
+      predictors.push_back(as_index((first + t == 0 ? prompt_end : size() + first + t) - 1));
       places.push_back({index, c, as_index(t)});
     }
-    const Indices run = tokens_to_run(trajectory, runs_last_token);
+    Tokens run = trajectory.own_prompt;
+    run.insert(run.end(), trajectory.tokens.begin(), trajectory.tokens.end());
+    run.resize(own_rows(trajectory, runs_last_token));
     if (run.empty()) continue;
     add_sequence(run, prompt, 1);
     positions = std::max(positions, std::ssize(group.prompt) + std::ssize(run));

@@ -83,7 +83,33 @@ WorkLimits Fitter::with_sequences(WorkLimits limits, int64_t room) const {
         std::min({ceil_div(sequences, work_.generations) + 1, sequences, work_.sampled_groups});
     limits.running_sequences = sequences;
     limits.kv_pages = work_.sampler_pages(prompts, sequences);
-    if (sampler_bytes(limits) <= room || sequences <= 1) return limits;
+    if (sampler_bytes(limits) <= room || sequences <= 1) break;
+  }
+  return work_.episodes ? with_parked(limits, room) : limits;
+}
+
+// Lets episodes keep their state while they wait. Slots come before pages, as most episodes fill
+// far fewer pages than they may.
+WorkLimits Fitter::with_parked(WorkLimits limits, int64_t room) const {
+  const auto grow = [&](int64_t& value, int64_t wanted) {
+    const int64_t least = value;
+    value = std::max(wanted, least);
+    while (value > least && sampler_bytes(limits) > room) value = least + (value - least) / 2;
+  };
+  const int64_t all = work_.sampled_groups * work_.generations;
+  grow(limits.parked_sequences, all - limits.running_sequences);
+  grow(limits.kv_pages, work_.sampler_pages(work_.sampled_groups, all));
+  return limits;
+}
+
+// The sampler gets what it can use, up to half. The learner's rows are the sampler's too, so if
+// even one sequence does not fit beside it, it tries again with less.
+WorkLimits Fitter::learning_beside_sampler(int64_t room) const {
+  const int64_t wanted = sampler_bytes(with_sequences(learning(room), room / 2));
+  for (int64_t share = room - wanted;; share /= 2) {
+    const WorkLimits limits = learning(share);
+    const int64_t both = costs_.learning(work_, limits) + sampler_bytes(with_sequences(limits, 0));
+    if (both <= room || share <= 0) return limits;
   }
 }
 

@@ -20,11 +20,14 @@ class Fitter {
   WorkLimits generation(int64_t room) const;
   // For a rank that does not learn.
   WorkLimits sampler_alone() const;
+  // For a learner that shares `room` with a sampler at work beside it.
+  WorkLimits learning_beside_sampler(int64_t room) const;
   // Adds as many running sequences as have pages, and at least one.
   WorkLimits with_sequences(WorkLimits limits, int64_t room) const;
 
  private:
   WorkLimits micro_batches(int64_t room, bool learns) const;
+  WorkLimits with_parked(WorkLimits limits, int64_t room) const;
   std::vector<int64_t> chunk_sizes() const;
   int64_t sampler_bytes(const WorkLimits& limits) const;
 

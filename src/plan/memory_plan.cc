@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/check.h"
 #include "base/text.h"
 
 namespace zerodrift {
@@ -20,11 +21,13 @@ void MemoryPlan::add_tensors(const char* name, int64_t bytes) {
 }
 
 void MemoryPlan::add_work(int64_t learning, int64_t generating, int64_t kv_cache,
-                          int64_t publication) {
+                          int64_t publication, bool at_once) {
   activations = learning;
   sampling = generating + kv_cache;
-  const int64_t most = std::max({activations, sampling, publication});
-  const int64_t widest = std::max(learning, generating);
+  const int64_t most =
+      at_once ? activations + sampling : std::max({activations, sampling, publication});
+  const int64_t widest = at_once ? learning + generating : std::max(learning, generating);
+  ZD_CHECK(!at_once || publication == 0);
   if (publication > 0) parts.emplace_back("publication", publication);
   parts.insert(parts.end(), {{"activations", widest},
                              {"kv_cache", kv_cache},

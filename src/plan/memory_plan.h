@@ -27,8 +27,9 @@ struct MemoryPlan {
 
   // Tensors that are held throughout.
   void add_tensors(const char* name, int64_t bytes);
-  // The phases of a step, which take turns and so use the same memory.
-  void add_work(int64_t learning, int64_t generating, int64_t kv_cache, int64_t publication = 0);
+  // The phases of a step, which take turns and so use the same memory, unless they are `at_once`.
+  void add_work(int64_t learning, int64_t generating, int64_t kv_cache, int64_t publication = 0,
+                bool at_once = false);
   // What add_work may still be given.
   int64_t room() const;
 

@@ -20,10 +20,10 @@ constexpr int64_t kGpuAllowance = 1024 * kMiB;
 constexpr int64_t kHostBytesPerToken = 192;
 
 // Every rollout that is held has, for each completion, its ids, log-probs and rewards, and its text
-// with the prompt's.
+// with the prompt's. An episode has its messages as well, in its transcript and in its notes.
 int64_t rollout_bytes(const Workload& work) {
   return work.sampled_groups * work.generations *
-         (512 + 24 * (work.prompt_length + work.completion_length));
+         (512 + (work.episodes ? 96 : 24) * (work.prompt_length + work.completion_length));
 }
 
 int64_t master_bytes(const Parameter& parameter) {
@@ -173,10 +173,13 @@ MemoryPlan Planner::training(const Options& options, const Workload& work, const
   share.learner_team = layout.learner_parallel();
   share.sampler_team = layout.sampler_parallel();
   const Fitter fitter(model_, costs_, overrides_of(options), share);
+  // One process learns while the episodes of a later batch wait for their tools.
+  const bool at_once = work.episodes && options.rollout_ahead > 0 && layout.size() == 1;
   int64_t learning = 0;
   if (layout.learns(rank)) {
     const int64_t transfers = stage_transfers(options, layout, rank);
-    plan.limits = fitter.learning(plan.room() - transfers);
+    plan.limits = at_once ? fitter.learning_beside_sampler(plan.room())
+                          : fitter.learning(plan.room() - transfers);
     learning = std::max(costs_.learning(share, plan.limits) + transfers, widest_parameter());
   } else {
     plan.limits = fitter.sampler_alone();
@@ -185,9 +188,9 @@ MemoryPlan Planner::training(const Options& options, const Workload& work, const
     plan.add_work(learning, 0, 0, publication(layout, rank));
     return plan;
   }
-  plan.limits = fitter.with_sequences(plan.limits, plan.room());
+  plan.limits = fitter.with_sequences(plan.limits, plan.room() - (at_once ? learning : 0));
   plan.add_work(learning, costs_.sampling(share, plan.limits), costs_.kv_cache(share, plan.limits),
-                publication(layout, rank));
+                publication(layout, rank), at_once);
   return plan;
 }
 

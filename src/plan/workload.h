@@ -25,6 +25,8 @@ struct Workload {
   int64_t learner_team = 1;
   int64_t sampler_team = 1;
   int64_t pack_tokens = 1;  // the rows at which a pack of groups is closed
+  // Completions wait for feedback between turns. Their length includes any prompt of their own.
+  bool episodes = false;
 
   int64_t group_tokens() const { return generations * completion_length; }
   int64_t group_rows() const { return prompt_length + group_tokens(); }
@@ -48,8 +50,10 @@ struct LimitOverrides {
 
 LimitOverrides overrides_of(const Options& options);
 
-// The workload of a training run whose longest prompt, or supervised example, has this length.
-Workload training_workload(const Options& options, int64_t prompt_length);
+// The workload of a training run whose longest prompt, or supervised example, has this length. A
+// run of episodes gives its Environment::max_observation_length.
+Workload training_workload(const Options& options, int64_t prompt_length,
+                           std::optional<int64_t> observation_length = {});
 Workload sampling_workload(std::span<const TrajectoryGroup> prompts, int64_t generations,
                            int64_t completion_length);
 Workload scoring_workload(std::span<const TrajectoryGroup> groups);

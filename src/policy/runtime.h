@@ -5,6 +5,7 @@
 #include <functional>
 #include <string>
 
+#include "base/preemption.h"
 #include "base/stop.h"
 #include "model/model.h"
 #include "zerodrift/options.h"
@@ -27,6 +28,7 @@ struct WorkLimits {
   int64_t taped_layers = 0;         // the last layers keep their tapes; the rest are recomputed
   int64_t running_sequences = 1;
   int64_t kv_pages = 0;
+  int64_t parked_sequences = 0;  // episodes that keep their state while they wait, besides those
 };
 
 // A model with weights on a device, ready to run.
@@ -41,6 +43,7 @@ struct Runtime {
   // weights.
   ExpertDispatcher* dispatcher = nullptr;
   std::function<void(int64_t stage)> gather_weights;
+  const Preemption* preemption = nullptr;  // by work that this gives way to
 
   // A pass with no tape over `rows` rows.
   Pass pass(int64_t rows, std::vector<RowRun> runs = {}) const {
@@ -49,7 +52,8 @@ struct Runtime {
   void enter_stage(int64_t stage) const {
     if (gather_weights) gather_weights(stage);
   }
-  void check_stop() const {
+  void safe_point() const {
+    if (preemption != nullptr) preemption->wait_while_active();
     if (stop != nullptr) stop->throw_if_requested();
   }
 };

@@ -7,6 +7,8 @@ namespace {
 
 constexpr const char* kMask = "completion_mask";
 constexpr const char* kFullLogprobs = "full_logprobs";
+constexpr const char* kOwnPrompt = "own_prompt_ids";
+constexpr const char* kTranscript = "transcript";
 
 const char* ids_key(Spelling spelling) {
   return spelling == Spelling::kLog ? "completion_ids" : "ids";
@@ -46,6 +48,8 @@ Json write_trajectory(const Trajectory& trajectory, Spelling spelling) {
   if (!trajectory.full_logprobs.empty()) {
     json[kFullLogprobs] = blanked(trajectory.full_logprobs, trajectory, nullptr);
   }
+  if (!trajectory.own_prompt.empty()) json[kOwnPrompt] = trajectory.own_prompt;
+  if (!trajectory.transcript.empty()) json[kTranscript] = trajectory.transcript;
   return json;
 }
 
@@ -55,11 +59,12 @@ Trajectory read_trajectory(const Json& json, Spelling spelling) {
   trajectory.full_logprobs = per_token(json, kFullLogprobs, trajectory);
   trajectory.finished = spelling == Spelling::kLog ? json.at("finish_reason") == "stop"
                                                    : json.value("finished", true);
-  const std::vector<float> mask = per_token(json, kMask, trajectory);
-  for (int64_t t = 0; t < std::ssize(mask); ++t) {
-    if (mask[t] != 0) continue;
-    if (t == 0 || mask[t - 1] != 0) trajectory.fed.push_back({t, t});
-    ++trajectory.fed.back().end;
+  std::vector<bool> is_fed;
+  for (const float sampled : per_token(json, kMask, trajectory)) is_fed.push_back(sampled == 0);
+  trajectory.set_fed(is_fed);
+  if (spelling == Spelling::kRecord) {
+    trajectory.own_prompt = json.value(kOwnPrompt, Tokens());
+    trajectory.transcript = json.value(kTranscript, "");
   }
   return trajectory;
 }

@@ -9,7 +9,7 @@ namespace zerodrift {
 
 // Format 1 names a trajectory's fields in two ways.
 enum class Spelling : uint8_t {
-  kRecord,  // ids, logprobs, finished, and full_logprobs if it has them
+  kRecord,  // ids, logprobs, finished, and any full_logprobs, own_prompt_ids and transcript
   kLog,     // completion_ids, logprobs, finish_reason
 };
 

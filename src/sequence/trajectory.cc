@@ -1,5 +1,9 @@
 #include "sequence/trajectory.h"
 
+#include <algorithm>
+
+#include "base/check.h"
+
 namespace zerodrift {
 
 std::vector<int64_t> Trajectory::targets() const {
@@ -19,6 +23,23 @@ int64_t Trajectory::target_count() const {
   return count;
 }
 
+std::vector<bool> Trajectory::fed_flags() const {
+  std::vector<bool> flags(fed.empty() ? 0 : size());
+  for (const Range& span : fed) std::fill_n(flags.begin() + span.begin, span.size(), true);
+  return flags;
+}
+
+void Trajectory::set_fed(const std::vector<bool>& flags) {
+  if (!flags.empty() && flags.size() != tokens.size())
+    fail("a completion has {} tokens, but {} entries in is_fed", size(), flags.size());
+  fed.clear();
+  for (int64_t t = 0; t < std::ssize(flags); ++t) {
+    if (!flags[t]) continue;
+    if (t == 0 || !flags[t - 1]) fed.push_back({t, t});
+    ++fed.back().end;
+  }
+}
+
 void Trajectory::append_sampled(int32_t token, float logprob, float full_logprob) {
   tokens.push_back(token);
   logprobs.push_back(logprob);
@@ -34,11 +55,25 @@ void Trajectory::append_fed(std::span<const int32_t> more) {
   full_logprobs.resize(tokens.size());
 }
 
+Tokens whole_prompt(const TrajectoryGroup& group, const Trajectory& trajectory) {
+  Tokens prompt = group.prompt;
+  prompt.insert(prompt.end(), trajectory.own_prompt.begin(), trajectory.own_prompt.end());
+  return prompt;
+}
+
+void share_common_prompt(TrajectoryGroup& group) {
+  Tokens& common = group.prompt = group.trajectories.at(0).own_prompt;
+  for (const Trajectory& one : group.trajectories)
+    common.erase(std::ranges::mismatch(common, one.own_prompt).in1, common.end());
+  for (Trajectory& one : group.trajectories)
+    one.own_prompt = Tokens(one.own_prompt.begin() + std::ssize(common), one.own_prompt.end());
+}
+
 int64_t count_tokens(std::span<const TrajectoryGroup> groups) {
   int64_t tokens = 0;
   for (const TrajectoryGroup& group : groups) {
     for (const Trajectory& one : group.trajectories) {
-      tokens += std::ssize(group.prompt) + std::ssize(one.tokens);
+      tokens += std::ssize(group.prompt) + std::ssize(one.own_prompt) + one.size();
     }
   }
   return tokens;
@@ -56,8 +91,10 @@ std::vector<TrajectoryGroup> to_trajectories(std::span<const Group> groups) {
   std::vector<TrajectoryGroup> all;
   for (const Group& group : groups) {
     all.push_back({group.row, group.prompt});
-    for (const auto& [tokens, logprobs, finished] : group.completions) {
-      all.back().trajectories.push_back({tokens, logprobs, finished});
+    for (const Completion& one : group.completions) {
+      all.back().trajectories.push_back(
+          {one.tokens, one.logprobs, one.finished, {}, {}, one.own_prompt, one.transcript});
+      all.back().trajectories.back().set_fed(one.is_fed);
     }
   }
   return all;
@@ -72,7 +109,9 @@ Rollout to_rollout(const SampledGroups& sampled) {
   for (const TrajectoryGroup& group : sampled.groups) {
     rollout.groups.push_back({group.row, group.prompt});
     for (const Trajectory& one : group.trajectories) {
-      rollout.groups.back().completions.push_back({one.tokens, one.logprobs, one.finished});
+      rollout.groups.back().completions.push_back({one.tokens, one.logprobs, one.finished,
+                                                   one.fed_flags(), one.own_prompt,
+                                                   one.transcript});
     }
   }
   return rollout;

@@ -23,11 +23,18 @@ struct Trajectory {
   // Like `logprobs`, but before top-k, top-p and min-p. Empty where they were not recorded.
   std::vector<float> full_logprobs;
   std::vector<Range> fed;  // in order, and apart from each other
+  // What an episode's prompt has after its group's. It comes before `tokens`, and is not counted in
+  // any index or length of theirs.
+  Tokens own_prompt;
+  std::string transcript;  // the environment's, which the engine only carries
 
   int64_t size() const { return std::ssize(tokens); }
   // The indices of the policy's tokens.
   std::vector<int64_t> targets() const;
   int64_t target_count() const;
+  // By token, or empty if none was fed; and the reverse.
+  std::vector<bool> fed_flags() const;
+  void set_fed(const std::vector<bool>& flags);
 
   void append_sampled(int32_t token, float logprob, float full_logprob);
   void append_fed(std::span<const int32_t> more);
@@ -52,6 +59,11 @@ struct SampledGroups {
 
   bool operator==(const SampledGroups&) const = default;
 };
+
+Tokens whole_prompt(const TrajectoryGroup& group, const Trajectory& trajectory);
+// For a group whose trajectories each hold their whole prompt as their own: moves the beginning
+// that all have in common into the group's prompt, so that it is computed once.
+void share_common_prompt(TrajectoryGroup& group);
 
 // Prompt and completion tokens, a prompt counting once per completion.
 int64_t count_tokens(std::span<const TrajectoryGroup> groups);

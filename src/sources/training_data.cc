@@ -18,11 +18,12 @@ std::unique_ptr<TrainingData> make_training_data(const Dataset& dataset, const O
   if (is_supervised(options)) {
     if (!dataset.prompts.empty())
       fail("loss_type {} trains on examples, not prompts", options.loss_type);
+    if (dataset.environment) fail("loss_type {} has no use for an environment", options.loss_type);
     return std::make_unique<ExampleData>(dataset.examples, options, model.spec());
   }
   if (!dataset.examples.empty())
     fail("examples need loss_type nll or dft, not {}", options.loss_type);
-  return std::make_unique<PromptData>(dataset.prompts, options, model.spec());
+  return std::make_unique<PromptData>(dataset.prompts, options, model.spec(), dataset.environment);
 }
 
 }  // namespace zerodrift

@@ -11,6 +11,8 @@
 namespace zerodrift {
 namespace {
 
+constexpr const char* kObservationLength = "max_observation_length";
+
 Json differing_keys(const Json& first, const Json& second, const std::string& prefix = "") {
   Json differing = Json::object();
   for (const Json* side : {&first, &second}) {
@@ -62,6 +64,7 @@ Json RunRecord::to_json() const {
                {"lengths", lengths}};
   if (!options.stop_strings.empty()) json[kTokenTexts] = token_texts_to_json(options);
   if (!hooks.empty()) json["hooks"] = hooks;
+  if (observation_length) json[kObservationLength] = *observation_length;
   if (parent) {
     json["parent"] = {{"checkpoint", parent->checkpoint.string()},
                       {"step", parent->step},
@@ -86,6 +89,9 @@ RunRecord RunRecord::from_json(const Json& json, const std::string& source) {
       parent = {from.at("checkpoint").get<std::string>(), from.at("step"),
                 from.at("weights_digest"), from.at("optimizer_steps")};
     }
+    std::optional<int64_t> observation_length;
+    if (json.contains(kObservationLength))
+      observation_length = json[kObservationLength].get<int64_t>();
     return {options_from_json(values),
             json.at("model").get<std::string>(),
             json.at("config").get<Json::object_t>(),
@@ -96,7 +102,8 @@ RunRecord RunRecord::from_json(const Json& json, const std::string& source) {
             RunLength(history),
             json.at("numerics_version"),
             json.value("hooks", std::map<std::string, std::string>()),
-            parent};
+            parent,
+            observation_length};
   } catch (const Json::exception& error) {
     fail("{} is damaged: {}", source, error.what());
   }

@@ -36,6 +36,8 @@ struct RunRecord {
   int64_t numerics_version = kNumericsVersion;
   std::map<std::string, std::string> hooks;  // see hook_names
   std::optional<Parent> parent;
+  // In a run of episodes: the largest Environment::max_observation_length that it has had.
+  std::optional<int64_t> observation_length;
 
   // Of the weights that the first step updates.
   const std::string& first_digest() const {

@@ -124,7 +124,10 @@ void Run::resume(const Path& path) {
     notice(fmt::format("Since the checkpoint, {}.", changes));
   }
   Json data = std::move(record_.data);
+  const auto observation_length =
+      std::max(record_.observation_length, checkpoint.record.observation_length);
   record_ = checkpoint.record;
+  record_.observation_length = observation_length;
   record_.data = std::move(data);
   if (total > record_.length.total()) {
     notice(

@@ -22,6 +22,12 @@ ARGUMENTS = {argument.name: argument for argument in (
     Option("eval_dataset", "str", None, "Held-out rows, in the same forms."),
     Option("reward_funcs", "str", None, list=True,
            help="Built-in rewards by name, `file.py:function` or `module.function`."),
+    Option("tools", "str", None, list=True,
+           help="Functions that the model may call, each a `file.py:function`."),
+    Option("environment_factory", "any", None,
+           "A `file.py:Class` whose instances play the episodes, or a dict of those by name."),
+    Option("num_prompts", "int", 64, minimum=1,
+           help="Groups of episodes to play, if an environment needs no dataset."),
     Option("select_prompts", "str", None, "A `file.py:function` that chooses each batch's rows."),
     Option("advantage_func", "str", None, "A `file.py:function` from rewards to advantages."),
     Option("loss_func", "str", None, "A `file.py:function` that gives the loss and its gradients."),
@@ -52,6 +58,7 @@ _SAMPLING = {
     *("dataset_config", "dataset_split", "model_revision", "torch_dtype"),
 }
 _REWARDING = {"answer_column", "reward_weights", "reward_timeout", "max_prompt_length"}
+_PLAYING = {"max_tool_calling_iterations", "tool_timeout", "max_observation_length"}
 _OUTPUT = ("output_dir", "overwrite_output_dir", "stop_after_steps", "save_")
 _MERGING = {
     "output_dir",
@@ -82,6 +89,7 @@ def _affects_sampling(option: Option) -> bool:
 def _affects_evaluation(option: Option) -> bool:
     return _affects_sampling(option) or option.name in (
         *_REWARDING,
+        *_PLAYING,
         "eval_split",
         "eval_config",
         "output_dir",
@@ -131,7 +139,8 @@ class Command:
 
 HOOKS = ("select_prompts", "advantage_func", "loss_func")
 _DATA = ("model", "dataset", *_MIXTURE, "eval_dataset")
-_TRAINING = (*_DATA, "reward_funcs", *HOOKS)
+TOOLS = ("tools", "environment_factory")
+_TRAINING = (*_DATA, "reward_funcs", *TOOLS, *HOOKS)
 _SUPERVISED = (*_DATA, "formatting_func")
 
 COMMANDS = {
@@ -169,7 +178,7 @@ COMMANDS = {
     "eval": Command(
         "Measure mean reward and pass@k, with their standard errors.",
         "inference:evaluate",
-        (*_DATA, "reward_funcs"),
+        (*_DATA, "reward_funcs", *TOOLS, "num_prompts"),
         uses=_affects_evaluation,
         shares_config=True,
     ),
@@ -230,6 +239,11 @@ class Request:
         if not self.arguments.get(name):
             raise InputError(f"{self.name} needs --{name}")
         return self.arguments[name]
+
+    def require_unless_environment(self, name: str) -> Any:
+        """An environment may bring its own prompts and its own reward."""
+        has_one = self.arguments.get("environment_factory") is not None
+        return self.arguments.get(name) if has_one else self.require(name)
 
     def run(self) -> None:
         with contextlib.ExitStack() as shown:

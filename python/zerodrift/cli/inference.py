@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from zerodrift import _engine, evaluation
-from zerodrift.cli.commands import Request
-from zerodrift.data import Rows, read_rows
+from zerodrift.cli.commands import ARGUMENTS, TOOLS, Request
+from zerodrift.data import Dataset, Rows, read_rows
+from zerodrift.episodes.toolbox import Toolbox
 from zerodrift.errors import InputError
 from zerodrift.mixture import DatasetMixtureConfig, get_dataset
 from zerodrift.model import Model
@@ -16,9 +17,11 @@ from zerodrift.options import Settings, resolve
 from zerodrift.rewards.diagnosis import notice_empty_completions
 from zerodrift.task import (
     Task,
+    blank_rows,
     encode_prompts,
     held_out_part,
     memory_limit,
+    notice_idle_options,
     path_of,
     read_dataset,
     training_part,
@@ -113,19 +116,38 @@ def evaluate(request: Request) -> None:
     # Greedy samples of one prompt are all the same.
     group_size = 1 if settings["temperature"] == 0 else settings["num_generations"]
     settings.values.setdefault("num_generations", group_size)
-    if request.arguments.get("eval_dataset") or settings["eval_split"] or settings["eval_config"]:
-        source = request.arguments.get("eval_dataset") or request.require("dataset")
-        part = held_out_part(source, settings, path_of(request.arguments.get("dataset")))
-        dataset = read_dataset(source, settings, part)
-    else:
-        dataset = read_dataset(request.require("dataset"), settings)
-    model = Model.find(request.require("model"), settings).for_prompts(dataset, settings)
-    task = Task(dataset, request.require("reward_funcs"), model, settings)
+    toolbox = toolbox_of(request)
+    notice_idle_options(toolbox, settings)
+    dataset = _rows_to_evaluate(request, settings, toolbox)
+    model = Model.find(request.require("model"), settings)
+    rewards = request.require_unless_environment("reward_funcs")
+    task = Task(dataset, rewards, model, settings, toolbox)
+    model, at_once = task.model, settings["max_running_sequences"]
+    if toolbox is not None:
+        model = dataclasses.replace(model, options=model.options | task.memory_options())
     with _rollouts_file(request.options.get("output_dir")) as keep:
         figures = evaluation.evaluate(
-            model.load_policy(), task, model.options, TrainerState(), keep
+            model.load_policy(), task, model.options, TrainerState(), keep, at_once
         )
     print(json_line(figures))
+
+
+def toolbox_of(request: Request) -> Toolbox | None:
+    return Toolbox.of(*map(request.arguments.get, TOOLS))
+
+
+def _rows_to_evaluate(request: Request, settings: Settings, toolbox: Toolbox | None) -> Dataset:
+    arguments, part = request.arguments, None
+    if arguments.get("eval_dataset") or settings["eval_split"] or settings["eval_config"]:
+        source = arguments.get("eval_dataset") or request.require("dataset")
+        part = held_out_part(source, settings, path_of(arguments.get("dataset")))
+    elif (source := request.require_unless_environment("dataset")) is None:
+        assert toolbox is not None
+        count = arguments.get("num_prompts", ARGUMENTS["num_prompts"].default)
+        return read_dataset(blank_rows(toolbox, count), settings, toolbox=toolbox)
+    if "num_prompts" in arguments:
+        raise InputError("num_prompts is for an environment with no dataset")
+    return read_dataset(source, settings, part, toolbox)
 
 
 @contextlib.contextmanager

@@ -4,12 +4,14 @@ from typing import Any
 
 from zerodrift import _engine
 from zerodrift.cli.commands import Request
-from zerodrift.cli.inference import settings_of, with_mixture
+from zerodrift.cli.inference import settings_of, toolbox_of, with_mixture
+from zerodrift.episodes.player import observation_length
+from zerodrift.episodes.toolbox import Toolbox
 from zerodrift.errors import InputError
 from zerodrift.model import Model
 from zerodrift.options import Settings
 from zerodrift.supervised import SupervisedTask, read_examples
-from zerodrift.task import encode_prompts, read_dataset, training_part, usable_rows
+from zerodrift.task import blank_rows, encode_prompts, read_dataset, training_part, usable_rows
 from zerodrift.terminal import json_line
 
 
@@ -17,8 +19,11 @@ def plan(request: Request) -> None:
     settings = settings_of(request)
     model = Model.find(request.require("model"), settings, weights=False)
     request, options = with_mixture(request), model.options
+    observation = None
     if settings.method == "grpo":
-        length = _longest_prompt(request, model, settings)
+        if toolbox := toolbox_of(request):
+            observation = observation_length(toolbox, settings)
+        length = _longest_prompt(request, model, settings, toolbox)
     elif (source := request.arguments.get("dataset")) is not None:
         formatting_func = request.arguments.get("formatting_func")
         rows, layout = read_examples(source, training_part(settings), settings, formatting_func)
@@ -27,20 +32,25 @@ def plan(request: Request) -> None:
     elif (length := settings["max_length"]) is None or settings["packing"]:
         raise InputError("plan needs the rows' lengths: give --dataset")
     ranks = request.arguments.get("ranks", 1)
-    result = _engine.plan(str(model.folder), options, length, ranks)
+    result = _engine.plan(str(model.folder), options, length, ranks, observation)
     print(json_line(result) if request.arguments.get("json") else _describe(result))
 
 
-def _longest_prompt(request: Request, model: Model, settings: Settings) -> int:
+def _longest_prompt(
+    request: Request, model: Model, settings: Settings, toolbox: Toolbox | None
+) -> int:
     limit: int | None = settings["max_prompt_length"]
-    if (source := request.arguments.get("dataset")) is None:
+    source = request.arguments.get("dataset")
+    if source is None and toolbox is not None and toolbox.has_environments and limit is None:
+        source = blank_rows(toolbox, 1)
+    if source is None:
         if limit is None:
             raise InputError(
                 "plan needs the prompts' length: give --max_prompt_length or --dataset"
             )
         return limit
-    dataset = read_dataset(source, settings)
-    prompts = encode_prompts(dataset, model, settings)
+    dataset = read_dataset(source, settings, toolbox=toolbox)
+    prompts = encode_prompts(dataset, model, settings, toolbox)
     return max(len(prompts[row]) for row in usable_rows(prompts, limit))
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from zerodrift.cli.commands import HOOKS, Request
+from zerodrift.cli.commands import HOOKS, TOOLS, Request
 from zerodrift.cli.inference import with_mixture
 from zerodrift.config import GRPOConfig, SFTConfig, TrainingConfig
 from zerodrift.sft_trainer import SFTTrainer
@@ -15,10 +15,11 @@ from zerodrift.training.ranks import is_first_rank
 def train(request: Request) -> None:
     args = GRPOConfig(**request.options)
     request = with_mixture(request)
-    model, rewards = request.require("model"), request.require("reward_funcs")
-    hooks = {name: request.arguments.get(name) for name in HOOKS}
+    model = request.require("model")
+    rewards, rows = map(request.require_unless_environment, ("reward_funcs", "dataset"))
+    functions = {name: request.arguments.get(name) for name in (*TOOLS, *HOOKS)}
     held_out = _eval_dataset(request, args)
-    _run(GRPOTrainer(model, rewards, args, request.require("dataset"), held_out, **hooks), held_out)
+    _run(GRPOTrainer(model, rewards, args, rows, held_out, **functions), held_out)
 
 
 def sft(request: Request) -> None:

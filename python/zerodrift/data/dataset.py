@@ -12,7 +12,7 @@ from typing import Any
 from zerodrift.data import columns
 from zerodrift.data.files import read_rows
 from zerodrift.data.json_file import rows_of_columns
-from zerodrift.data.prompts import Prompt, as_prompt, refuse_images, with_system_prompt
+from zerodrift.data.prompts import Prompt, as_opening, as_prompt, refuse_images, with_system_prompt
 from zerodrift.data.rows import ROWS_PER_CHECK, Row, Rows, as_row, collect, excerpt, without_padding
 from zerodrift.data.selection import Selection
 from zerodrift.errors import InputError
@@ -58,25 +58,33 @@ def load_dataset(
     config_name: str | None = None,
     held_out: bool = False,
     memory: MemoryLimit = UNLIMITED,
+    for_environment: bool = False,
 ) -> Dataset:
     """Loads and checks a file, a folder, a hub dataset, a list of dicts or a `datasets.Dataset`.
 
     With a `system_prompt`, a plain prompt becomes a user message, and a conversation that has no
     system message gets this one. An empty one makes the user message alone.
+
+    An environment is given the columns, and may write the prompt itself. So `for_environment`, a
+    prompt is optional, and is not sought under other names.
     """
     named = [name for name in (prompt_column, answer_column) if name]
     raw = rows_of(source, Selection(split, config_name, held_out), named, memory)
     rows, answer_was_named = raw.rows, answer_column is not None
-    prompt_column = prompt_column or columns.find_prompt_column(rows, raw.locate(0))
+    optional = for_environment and not prompt_column
+    if not prompt_column:
+        prompt_column = "prompt" if optional else columns.find_prompt_column(rows, raw.locate(0))
     answer_column = answer_column or columns.find_answer_column(rows)
-    unused = columns.find_unused_facts(rows[0], prompt_column)
+    unused = [] if for_environment else columns.find_unused_facts(rows[0], prompt_column)
     names = [k for k in {k: 0 for row in rows for k in row} if columns.fold(k) != "prompt"]
     blank = dict.fromkeys(names)
     # Each row is replaced in place, so that the dataset is never held twice.
     for index, (place, cells) in enumerate(zip(raw.places, rows, strict=True)):
         if index % ROWS_PER_CHECK == 0:
             memory.check(f"reading {place}")
-        prompt = _prompt_of(cells, prompt_column, system_prompt, place)
+        refuse_images(cells, place)
+        prompt = (_opening_of if optional else _prompt_of)(cells, prompt_column, place)
+        prompt = with_system_prompt(prompt, system_prompt)
         if index and isinstance(prompt, str) != isinstance(rows[0]["prompt"], str):
             raise InputError(
                 f"{place}: plain prompts and conversations are mixed (see {raw.locate(0)}); "
@@ -135,15 +143,19 @@ def _rows_in_memory(source: Any, selection: Selection, memory: MemoryLimit) -> R
     return collect(rows, "the dataset", memory)
 
 
-def _prompt_of(cells: Row, column: str, system_prompt: str | None, place: str) -> Prompt:
-    refuse_images(cells, place)
+def _opening_of(cells: Row, column: str, place: str) -> Prompt:
+    value = columns.lookup(cells, column)
+    return as_opening(None if value is columns.MISSING else value, place)
+
+
+def _prompt_of(cells: Row, column: str, place: str) -> Prompt:
     prompt = as_prompt(columns.require(cells, column, place), place)
     if column == "messages" and columns.is_finished(prompt):
         raise InputError(
             f"{place}: 'messages' ends with the assistant's reply, which would give the answer "
             "away; put the messages before it in a column 'prompt'"
         )
-    return with_system_prompt(prompt, system_prompt)
+    return prompt
 
 
 def _digest(rows: list[Row]) -> str:

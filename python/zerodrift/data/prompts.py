@@ -19,7 +19,7 @@ class JoinedParts(str):
     parts: list[dict[str, Any]]
 
 
-def as_prompt(value: Any, place: str) -> Prompt:
+def as_prompt(value: Any, place: str, *, may_be_blank: bool = False) -> Prompt:
     """Checks that a cell is text or a conversation in text."""
     if hasattr(value, "tolist"):
         value = value.tolist()
@@ -29,13 +29,20 @@ def as_prompt(value: Any, place: str) -> Prompt:
         return checked_text(value, place)
     if isinstance(value, (list, tuple)):
         messages = [as_message(message, place) for message in value]
-        if any(message.get("content", "").strip() for message in messages):
+        if any(may_be_blank or message.get("content", "").strip() for message in messages):
             return messages
     if value is None or isinstance(value, (str, list, tuple)):
         raise InputError(f"{place}: the prompt is empty")
     raise InputError(
         f"{place}: a prompt must be text or a list of {{role, content}}; found {excerpt(value)}"
     )
+
+
+def as_opening(value: Any, place: str) -> Prompt:
+    """The same where an environment adds to the prompt, which may so be empty or missing."""
+    if value is None or (isinstance(value, str) and not value.strip()):
+        return [{"role": "user", "content": ""}]
+    return as_prompt(value, place, may_be_blank=True)
 
 
 def with_system_prompt(prompt: Prompt, system_prompt: str | None) -> Prompt:

@@ -32,6 +32,8 @@ _PACKAGE_OPTIONS = (
            help="Split to read, where the dataset has several. Unset means `train`."),
     Option("model_init_kwargs", "dict", None, role="result",
            help="`revision` picks a hub model's revision; `dtype` sets the option of that name."),
+    Option("max_tool_calling_iterations", "int", None, role="result", minimum=0,
+           help="Most turns of an episode whose tool calls are answered. Unset sets no limit."),
 
     Option("resume_from_checkpoint", "bool|str", None, role="layout",
            help="A checkpoint's folder, or true for the newest checkpoint in `output_dir`."),
@@ -41,6 +43,12 @@ _PACKAGE_OPTIONS = (
     Option("reward_timeout", "float", 600.0, role="layout", optional=True, minimum=0,
            help="Seconds that a reward function may take on one batch before the run stops; "
                 "0 sets no limit."),
+    Option("tool_timeout", "float", 600.0, role="layout", optional=True, minimum=0,
+           help="Seconds that one call of a tool, or of an environment's `reset`, may take before "
+                "the run stops; 0 sets no limit."),
+    Option("max_observation_length", "int", 1024, role="layout", minimum=0,
+           help="Most tokens that an environment's `reset` may add to a prompt. Memory is planned "
+                "for it."),
 
     Option("logging_strategy", "str", "steps", choices=("steps", "epoch", "no"),
            help="Log every `logging_steps`, after each epoch, or never. "

@@ -79,7 +79,6 @@ _UNSUPPORTED: dict[str, dict[str, Any]] = {
     },
     "Call a reward model from inside a reward function.": {"reward_model_name_or_path": None},
     "A dataset is read whole, so that its order can be repeated.": {"dataset_streaming": False},
-    "Training is single-turn, with no tools.": {"max_tool_calling_iterations": None},
     "Quantised models are not trained.": {"load_in_4bit": False, "load_in_8bit": False},
     "Adapters are plain LoRA, set by lora_r, lora_alpha and lora_target_modules.": {
         "use_dora": False,

@@ -4,6 +4,7 @@ import itertools
 import json
 from html import escape
 from pathlib import Path
+from typing import Any
 
 from zerodrift.report.charts import format_number, heat_map
 from zerodrift.report.records import Record, number, records_near
@@ -66,7 +67,8 @@ def _group_html(name: str, group: list[Record]) -> str:
     ):
         reward = number(record.get("reward"))
         score = "no reward" if reward is None else f"reward {format_number(reward)}"
-        blocks.append(_block(f"{label}: {score}", record, "completion", _by_function(record)))
+        key = "messages" if _is_conversation(record.get("messages")) else "completion"
+        blocks.append(_block(f"{label}: {score}", record, key, _by_function(record)))
     return f'<article><h3>{escape(name)}</h3><div class="texts">{"".join(blocks)}</div></article>'
 
 
@@ -81,13 +83,34 @@ def _by_function(record: Record) -> str:
     return f"<p>{escape(', '.join(figures))}{cut}</p>"
 
 
+def _is_conversation(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(message, dict) for message in value)
+
+
+def _shortened(text: str) -> str:
+    if len(text) <= _MAX_CHARACTERS:
+        return text
+    half = _MAX_CHARACTERS // 2
+    return f"{text[:half]}\n[{len(text) - 2 * half:,} characters left out]\n{text[-half:]}"
+
+
+def _message_text(message: Record) -> str:
+    """Its role, and then any reasoning, content and tool calls."""
+    parts = [f"({message[key]})" for key in ("reasoning_content", "thinking") if message.get(key)]
+    parts += [str(message["content"])] if message.get("content") else []
+    calls = message.get("tool_calls")
+    for call in calls if isinstance(calls, list) else ():
+        function = call.get("function", call) if isinstance(call, dict) else call
+        parts.append(f"calls {json.dumps(function, ensure_ascii=False)}")
+    name = f" {message['name']}" if message.get("name") else ""
+    return f"{message.get('role')}{name}: " + "\n".join(parts)
+
+
 def _block(label: str, record: Record, key: str, footer: str = "") -> str:
-    value = record.get(key, record.get(f"{key}_ids"))  # A run from C++ has only ids.
-    if isinstance(value, list) and all(isinstance(message, dict) for message in value):
-        value = "\n\n".join(f"{m.get('role')}: {m.get('content')}" for m in value)
-    text = value if isinstance(value, str) else json.dumps(value)
-    if len(text) > _MAX_CHARACTERS:
-        half = _MAX_CHARACTERS // 2
-        text = f"{text[:half]}\n[{len(text) - 2 * half:,} characters left out]\n{text[-half:]}"
+    value: Any = record.get(key, record.get(f"{key}_ids"))  # A run from C++ has only ids.
+    if _is_conversation(value):  # Every message is shown, and only a long one is cut.
+        text = "\n\n".join(_shortened(_message_text(message)) for message in value)
+    else:
+        text = _shortened(value if isinstance(value, str) else json.dumps(value))
     # A browser drops one line break after <pre>, and the text's own must survive.
     return f"<div><h4>{label}</h4><pre>\n{escape(text)}</pre>{footer}</div>"

@@ -6,6 +6,7 @@ cannot, and any process can import it, as the workers of a `spawn` pool must.
 
 import importlib.util
 import os
+import re
 import sys
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -15,6 +16,11 @@ __path__: list[str] = []  # It makes this module a package.
 
 def module_name(path: Path) -> str:
     return f"{__name__}.{bytes(path).hex()}"
+
+
+def without_module_names(text: str) -> str:
+    """For text that the model will read, which must not depend on where a file lies."""
+    return re.sub(rf"{re.escape(__name__)}\.[0-9a-f]+\.", "", text)
 
 
 class _Finder:

@@ -13,6 +13,7 @@ _ROLLOUT_FIELDS = {
     *("logprobs", "finish_reason", "reward", "rewards", "advantage"),
     *("batch", "group", "weights_digest", "dynamic_sampling/place", "advantage_func/values"),
 }
+_EPISODE_FIELDS = {"messages", "completion_mask"}
 _LARGEST_REWARD = 1e100  # Beyond it, squares overflow.
 
 
@@ -47,8 +48,9 @@ def as_list(returned: Any) -> Any:
 class BatchLog:
     """Receives `log_metric` and `log_extra` for one batch."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, *, episodes: bool = False) -> None:
         self._count = count
+        self._taken = _ROLLOUT_FIELDS | (_EPISODE_FIELDS if episodes else set())
         self._metrics: dict[str, list[float]] = {}
         self._columns: dict[str, list[Any]] = {}
 
@@ -63,7 +65,7 @@ class BatchLog:
         cells = as_list(values)
         if not isinstance(cells, list) or len(cells) != self._count:
             raise ValueError(f"log_extra({column!r}, ...) takes a list of {self._count} values")
-        name = f"extra/{column}" if column in _ROLLOUT_FIELDS else jsonable(str(column))
+        name = f"extra/{column}" if column in self._taken else jsonable(str(column))
         self._columns[name] = [jsonable(cell) for cell in cells]
 
     def metrics(self) -> dict[str, float]:
@@ -85,6 +87,15 @@ def jsonable(value: Any) -> Any:
     if isinstance(value, (list, tuple)):
         return [jsonable(item) for item in value]
     return str(value).encode(errors="replace").decode()
+
+
+def copy_containers(value: Any) -> Any:
+    """Unlike deepcopy, this shares the user's own objects, which need not be copyable."""
+    if type(value) is list:
+        return [copy_containers(item) for item in value]
+    if type(value) is dict:
+        return {key: copy_containers(item) for key, item in value.items()}
+    return value
 
 
 def _as_float(value: Any) -> float | None:

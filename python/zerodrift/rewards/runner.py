@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import functools
 import inspect
-import threading
 import traceback
-import weakref
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from zerodrift.errors import InputError, RunError
+from zerodrift.event_loop import EventLoop
+from zerodrift.rewards.batch import Batch, EpisodeBatch
 from zerodrift.rewards.diagnosis import notice_decimal_commas, notice_empty_completions
 from zerodrift.rewards.loading import RewardFunction, fingerprint, is_built_in, load_reward, name_of
-from zerodrift.rewards.outputs import BatchLog, as_list, checked_rewards, jsonable
-from zerodrift.rewards.signature import RENDERED_PROMPTS, bind
+from zerodrift.rewards.outputs import BatchLog, as_list, checked_rewards
+from zerodrift.rewards.signature import bind
 from zerodrift.rewards.tags import SpecialTags
 from zerodrift.rewards.watchdog import Stopped, Watchdog
 from zerodrift.tracebacks import raised, users_frames
 
 if TYPE_CHECKING:
-    from zerodrift._engine import Group, Rollout, Scores
+    from zerodrift._engine import Rollout, Scores
     from zerodrift.data import Dataset
+    from zerodrift.episodes.toolbox import Toolbox
     from zerodrift.text import Tokenizer
 
 
@@ -36,17 +36,27 @@ class RewardRunner:
 
     def __init__(
         self,
-        reward_funcs: str | RewardFunction | Sequence[str | RewardFunction],
+        reward_funcs: str | RewardFunction | Sequence[str | RewardFunction] | None,
         dataset: Dataset,
         tokenizer: Tokenizer,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         timeout: float | None = None,
+        toolbox: Toolbox | None = None,
     ) -> None:
         specs: Any = reward_funcs if isinstance(reward_funcs, (list, tuple)) else [reward_funcs]
-        if not specs or reward_funcs is None:
-            raise InputError("reward_funcs is empty; give at least one, such as 'numeric'")
-        self._functions = _by_unique_name(map(load_reward, specs))
+        functions = [] if reward_funcs is None else [load_reward(spec) for spec in specs]
+        self.given_count = len(functions)  # The environments' own follow those.
+        has_environments = toolbox is not None and toolbox.has_environments
+        self._functions = _by_unique_name([*functions, *(toolbox.rewards() if toolbox else ())])
+        if not self._functions:
+            raise InputError(
+                "reward_funcs is empty; give at least one, such as 'numeric'"
+                + ", or give the environment a method get_reward" * has_environments
+            )
+        self._toolbox = toolbox
+        self._more_keywords = ["environments"] if has_environments else []
+        self._loop = toolbox.loop if toolbox else EventLoop()
         self._dataset = dataset
         self._tokenizer = tokenizer
         self._chat_template_kwargs = chat_template_kwargs
@@ -82,67 +92,37 @@ class RewardRunner:
         if (watchdog := self._watchdog) is not None:
             watchdog.cancel()
 
-    def __call__(self, rollout: Rollout, trainer_state: object) -> Scores:
+    def __call__(
+        self, rollout: Rollout, trainer_state: object, environments: Sequence[Any] = ()
+    ) -> Scores:
         self._cancelled = False
-        rows, ids = self._rows_and_ids(rollout)
-        texts = self._tokenizer.decode(ids)
-        log = BatchLog(len(rows))
-        if self._watching_for_empty and notice_empty_completions(texts, self._tokenizer):
+        batch = self._batch(rollout)
+        log = BatchLog(len(batch.rows), episodes=self._toolbox is not None)
+        if self._watching_for_empty and notice_empty_completions(batch.texts, self._tokenizer):
             self._watching_for_empty = False
         own = {key: getattr(log, key) for key in ("log_metric", "log_extra")}
-        supply = self.supplier(rollout, own | {"trainer_state": trainer_state}, texts)
-        rewards = self._call_all(supply, len(rows))
-        notes = [
-            {"prompt": jsonable(row["prompt"]), "completion": text, **log.extras(index)}
-            for index, (row, text) in enumerate(zip(rows, texts, strict=True))
-        ]
-        return {"rewards": rewards, "notes": notes, "metrics": log.metrics()}
+        own["trainer_state"] = trainer_state
+        if self._more_keywords:
+            own["environments"] = list(environments)
+        rewards = self._call_all(functools.partial(batch.supply, own), len(batch.rows))
+        notes = [note | log.extras(index) for index, note in enumerate(batch.notes())]
+        return {"rewards": rewards, "notes": notes, "metrics": batch.metrics() | log.metrics()}
 
     def supplier(
-        self, rollout: Rollout, given: Mapping[str, Any], texts: list[str] | None = None
+        self, rollout: Rollout, given: Mapping[str, Any]
     ) -> Callable[[str, RewardFunction], Any]:
-        """Gives a function the keyword or the column of a name; see `bind`.
+        """Gives a function the keyword or the column of a name; see `bind`."""
+        return functools.partial(self._batch(rollout).supply, given)
 
-        Each function gets lists of its own, so one that edits them harms nothing else.
-        """
-        rows, ids = self._rows_and_ids(rollout)
-
-        def supply(source: str, function: RewardFunction) -> Any:
-            if source in given:
-                return given[source]
-            if source == "prompts":
-                return [_copy_containers(row["prompt"]) for row in rows]
-            if source == "completions":
-                tagged = self._tags.decode(ids) if self._tags and is_built_in(function) else None
-                return list(map(_in_style_of, rows, tagged or texts or self._tokenizer.decode(ids)))
-            if source == "completion_ids":
-                return [list(sequence) for sequence in ids]
-            if source == RENDERED_PROMPTS:
-                rendered = [(self._render(group, function), group) for group in rollout["groups"]]
-                return [text for text, group in rendered for _ in group["completions"]]
-            return [_copy_containers(row[source]) for row in rows]
-
-        return supply
-
-    def _rows_and_ids(self, rollout: Rollout) -> tuple[list[dict[str, Any]], list[list[int]]]:
-        """An entry for each completion."""
-        groups = rollout["groups"]
-        rows = [self._dataset.rows[group["row"]] for group in groups for _ in group["completions"]]
-        return rows, [completion["ids"] for group in groups for completion in group["completions"]]
-
-    def _render(self, group: Group, function: RewardFunction) -> str:
-        row = self._dataset.rows[group["row"]]
-        if isinstance(row["prompt"], str):
-            return self._tokenizer.render(row["prompt"], None)
-        # A built-in reads only the last tag. Decoding shows that without the template's process.
-        if is_built_in(function) and (ids := group.get("prompt_ids")):
-            return self._tokenizer.decode([ids], skip_special_tokens=False)[0]
-        variables = self._dataset.template_variables(row, self._chat_template_kwargs)
-        return self._tokenizer.render(row["prompt"], variables)
+    def _batch(self, rollout: Rollout) -> Batch:
+        kind = Batch if self._toolbox is None else EpisodeBatch
+        return kind(rollout, self._dataset, self._tokenizer, self._tags, self._chat_template_kwargs)
 
     def _bindings(self) -> dict[str, dict[str, str]]:
         return {
-            name: bind(function, f"the reward function {name!r}", self._dataset)
+            name: bind(
+                function, f"the reward function {name!r}", self._dataset, self._more_keywords
+            )
             for name, function in self._functions.items()
         }
 
@@ -159,7 +139,7 @@ class RewardRunner:
                 if inspect.iscoroutine(results[name]):
                     unfinished.callback(results[name].close)
             futures = {
-                name: asyncio.run_coroutine_threadsafe(_awaited(result), self._loop)
+                name: self._loop.submit(_awaited(result))
                 for name, result in results.items()
                 if inspect.isawaitable(result)
             }
@@ -188,14 +168,6 @@ class RewardRunner:
         finally:
             self._watchdog = None
 
-    @functools.cached_property
-    def _loop(self) -> asyncio.AbstractEventLoop:
-        """One for all batches, since an async client stays bound to the loop that first used it."""
-        loop = asyncio.new_event_loop()
-        threading.Thread(target=_serve, args=[loop], daemon=True).start()
-        weakref.finalize(self, loop.call_soon_threadsafe, loop.stop)
-        return loop
-
 
 def _by_unique_name(functions: Iterable[RewardFunction]) -> dict[str, RewardFunction]:
     named: dict[str, RewardFunction] = {}
@@ -207,24 +179,6 @@ def _by_unique_name(functions: Iterable[RewardFunction]) -> dict[str, RewardFunc
             name = f"{stem}_{number}"
         named[name] = function
     return named
-
-
-def _in_style_of(row: Mapping[str, Any], text: str) -> Any:
-    return text if isinstance(row["prompt"], str) else [{"role": "assistant", "content": text}]
-
-
-def _copy_containers(value: Any) -> Any:
-    """Unlike deepcopy, this shares the user's own objects, which need not be copyable."""
-    if type(value) is list:
-        return [_copy_containers(item) for item in value]
-    if type(value) is dict:
-        return {key: _copy_containers(item) for key, item in value.items()}
-    return value
-
-
-def _serve(loop: asyncio.AbstractEventLoop) -> None:
-    with contextlib.closing(loop):
-        loop.run_forever()
 
 
 async def _awaited(awaitable: Awaitable[Any]) -> Any:

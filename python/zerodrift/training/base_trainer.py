@@ -54,7 +54,7 @@ class BaseTrainer(TrlMembers, Generic[Config]):
         refuse_torch_launchers()
         refuse_overrides(type(self), method)
         refuse_arguments(unsupported, method)
-        if train_dataset is None:
+        if train_dataset is None and method == "sft":
             raise InputError("train_dataset is required")
         self._configure(args, method, peft_config)
         settings = self._settings

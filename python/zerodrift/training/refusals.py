@@ -18,8 +18,6 @@ _UNSUPPORTED_ARGUMENTS = {
     "grpo": {
         **_UNSUPPORTED_IN_BOTH,
         "reward_processing_classes": "Call a reward model from inside a reward function.",
-        "tools": "Training is single-turn, with no tools.",
-        "environment_factory": "Training is single-turn, with no tools.",
         "rollout_func": "The engine samples, since the learner must match it bit for bit.",
     },
     "sft": {
@@ -78,6 +76,8 @@ _ARGUMENTS = (
     "advantage_func",
     "loss_func",
     "formatting_func",
+    "tools",
+    "environment_factory",
 )
 _TORCH_OBJECTS = (
     *("ref_model", "model_wrapped", "optimizer", "lr_scheduler", "generation_config"),

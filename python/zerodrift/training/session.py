@@ -6,6 +6,7 @@ thread, so a reward in progress there holds up no step unless a callback or an e
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import signal
 import time
@@ -16,6 +17,7 @@ from typing import Any
 from zerodrift import _engine
 from zerodrift.config import TrainingConfig
 from zerodrift.errors import RunError
+from zerodrift.relay import Relay
 from zerodrift.rewards.diagnosis import constant_rewards
 from zerodrift.scoring import score_with_answers
 from zerodrift.status import displaying, phase
@@ -28,7 +30,6 @@ from zerodrift.training.grpo_inputs import GrpoInputs
 from zerodrift.training.history import Entry
 from zerodrift.training.inputs import Inputs
 from zerodrift.training.journal import Journal
-from zerodrift.training.relay import Relay
 from zerodrift.training.signals import handling_stop_signals
 from zerodrift.training.state import TrainerState, TrainOutput
 from zerodrift.training.summary import Summary
@@ -101,11 +102,14 @@ class Session:
         resume = self._resume
         source = resume if isinstance(resume, bool) else str(Path(resume).absolute())
         run, reward, hooks = self._run, None, {}
+        playing: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         if isinstance(run.inputs, GrpoInputs):
             reward = self._on_rollout
             hooks = run.inputs.hooks.for_engine(self._relay.call, self._state_at)
+            if (player := run.inputs.task.player) is not None:
+                playing = player.playing(self._relay)
         listeners = (self._on_step, notice, self._on_start, self._on_save)
-        with phase("training"):
+        with phase("training"), playing:
             return run.engine.train(
                 reward, *listeners, source, hooks, run.best.saved_step, run.best.loads
             )

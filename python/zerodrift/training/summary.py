@@ -28,7 +28,7 @@ class Summary:
         name: str,
         folder: str,
         options: Mapping[str, Any],
-        longest: int,
+        lengths: tuple[int, int | None],  # of the longest prompt, and of an episode's observation
         batch: str,
         settings: Settings,
     ) -> None:
@@ -37,7 +37,7 @@ class Summary:
             return
         ranks = _engine.launched_ranks()
         try:
-            plan = _engine.plan(folder, options, longest, ranks)
+            plan = _engine.plan(folder, options, lengths[0], ranks, lengths[1])
         except InputError:
             return  # The engine is about to refuse the run, on every rank.
         total, trained = plan["parameters"], plan["trained_parameters"]

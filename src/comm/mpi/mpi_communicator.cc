@@ -4,6 +4,8 @@
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
+#include <memory>
+#include <mutex>
 #include <thread>
 #include <vector>
 
@@ -19,8 +21,21 @@ using std::chrono::seconds;
 
 constexpr int kDataTag = 0;
 constexpr int kLeavingTag = 1;
+constexpr int kSideTag = 2;
 constexpr int kPatientSightings = 8;
 constexpr size_t kLargestMessage = size_t{1} << 30;  // MPI counts in int
+
+// The messages of one exchange.
+struct Transfers {
+  std::vector<MPI_Request> requests;
+  std::vector<int> peers;  // by request
+};
+
+// MPI is started for one thread at a time.
+std::unique_lock<std::mutex> mpi_turn() {
+  static std::mutex mutex;
+  return std::unique_lock(mutex);
+}
 
 class MpiCommunicator : public Communicator {
  public:
@@ -40,6 +55,8 @@ class MpiCommunicator : public Communicator {
     MPI_Comm_split_type(comm_, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &local);
     MPI_Comm_size(local, &local_size_);
     MPI_Comm_free(&local);
+    side_ = std::make_shared<MpiCommunicator>(*this);
+    side_->tag_ = kSideTag;
   }
 
   int rank() const override { return rank_; }
@@ -47,12 +64,13 @@ class MpiCommunicator : public Communicator {
   int local_size() const override { return local_size_; }
 
   void exchange(std::span<const Message> sends, std::span<const Message> receives) override {
-    requests_.clear();
-    peers_.clear();
-    for (const Message& message : receives) post(MPI_Irecv, message);
-    for (const Message& message : sends) post(MPI_Isend, message);
-    wait();
+    Transfers transfers;
+    for (const Message& message : receives) post(MPI_Irecv, message, transfers);
+    for (const Message& message : sends) post(MPI_Isend, message, transfers);
+    wait(transfers);
   }
+
+  Communicator& side_channel() override { return side_ ? *side_ : *this; }
 
   [[noreturn]] void abort(const std::string& reason) override {
     std::fprintf(stderr, "zerodrift: failed on rank %d: %s\n", rank_, reason.c_str());
@@ -62,27 +80,31 @@ class MpiCommunicator : public Communicator {
 
  private:
   template <class Start>
-  void post(const Start& start, const Message& message) {
+  void post(const Start& start, const Message& message, Transfers& transfers) const {
+    const auto turn = mpi_turn();
     for (size_t at = 0; at < message.bytes.size(); at += kLargestMessage) {
       const auto count = static_cast<int>(std::min(kLargestMessage, message.bytes.size() - at));
-      start(message.bytes.data() + at, count, MPI_BYTE, message.peer, kDataTag, comm_,
-            &requests_.emplace_back());
-      peers_.push_back(message.peer);
+      start(message.bytes.data() + at, count, MPI_BYTE, message.peer, tag_, comm_,
+            &transfers.requests.emplace_back());
+      transfers.peers.push_back(message.peer);
     }
   }
 
   // MPI's own waits spin. This one gives the core up when nothing has arrived for a while, as
   // when a reward is being computed.
-  void wait() {
-    std::vector<int> finished(requests_.size());
+  void wait(Transfers& transfers) {
+    std::vector<MPI_Request>& requests = transfers.requests;
+    std::vector<int> finished(requests.size());
     auto progressed = Clock::now();
     auto checked = progressed;
     int departures_seen = 0;
-    auto left = static_cast<int>(requests_.size());
+    auto left = static_cast<int>(requests.size());
     while (left > 0) {
       int count = 0;
-      MPI_Testsome(static_cast<int>(requests_.size()), requests_.data(), &count, finished.data(),
+      auto turn = mpi_turn();
+      MPI_Testsome(static_cast<int>(requests.size()), requests.data(), &count, finished.data(),
                    MPI_STATUSES_IGNORE);
+      turn.unlock();
       left -= count;
       if (count > 0) progressed = Clock::now();
       const auto idle = Clock::now() - progressed;
@@ -93,12 +115,13 @@ class MpiCommunicator : public Communicator {
       }
       if (Clock::now() - std::max(checked, progressed) > seconds(1)) {
         checked = Clock::now();
-        check_peers(departures_seen);
+        check_peers(transfers, departures_seen);
       }
     }
   }
 
   bool has_left(int peer) const {
+    const auto turn = mpi_turn();
     int leaving = 0;
     MPI_Iprobe(peer, kLeavingTag, comm_, &leaving, MPI_STATUS_IGNORE);
     return leaving != 0;
@@ -107,13 +130,14 @@ class MpiCommunicator : public Communicator {
   // A rank that ends its script early would otherwise leave us waiting for ever. One sighting is
   // not enough, since its last message may have arrived together with its farewell. The first rank
   // that remains gives up soonest, so that the job ends with one message.
-  void check_peers(int& sightings) {
-    for (size_t i = 0; i < requests_.size(); ++i) {
-      if (requests_[i] == MPI_REQUEST_NULL || !has_left(peers_[i])) continue;
+  void check_peers(const Transfers& transfers, int& sightings) {
+    const auto& [requests, peers] = transfers;
+    for (size_t i = 0; i < requests.size(); ++i) {
+      if (requests[i] == MPI_REQUEST_NULL || !has_left(peers[i])) continue;
       int first = 0;
       while (first < rank_ && has_left(first)) ++first;
       if (++sightings < (first == rank_ ? 2 : kPatientSightings)) return;
-      abort("rank " + std::to_string(peers_[i]) +
+      abort("rank " + std::to_string(peers[i]) +
             " has ended while it is still needed; every rank must make the same calls");
     }
   }
@@ -123,15 +147,15 @@ class MpiCommunicator : public Communicator {
     int finalised = 0;
     MPI_Finalized(&finalised);
     if (status != 0 || finalised != 0) return;
-    requests_.clear();
+    std::vector<MPI_Request> requests;
     for (int peer = 0; peer < size_; ++peer) {
-      MPI_Isend(nullptr, 0, MPI_BYTE, peer, kLeavingTag, comm_, &requests_.emplace_back());
+      MPI_Isend(nullptr, 0, MPI_BYTE, peer, kLeavingTag, comm_, &requests.emplace_back());
     }
     for (int peer = 0; peer < size_; ++peer) {
-      MPI_Irecv(nullptr, 0, MPI_BYTE, peer, kLeavingTag, comm_, &requests_.emplace_back());
+      MPI_Irecv(nullptr, 0, MPI_BYTE, peer, kLeavingTag, comm_, &requests.emplace_back());
     }
     for (int done = 0; done == 0; std::this_thread::sleep_for(milliseconds(1))) {
-      MPI_Testall(static_cast<int>(requests_.size()), requests_.data(), &done, MPI_STATUSES_IGNORE);
+      MPI_Testall(static_cast<int>(requests.size()), requests.data(), &done, MPI_STATUSES_IGNORE);
     }
     MPI_Finalize();
   }
@@ -140,8 +164,8 @@ class MpiCommunicator : public Communicator {
   int rank_ = 0;
   int size_ = 1;
   int local_size_ = 1;
-  std::vector<MPI_Request> requests_;
-  std::vector<int> peers_;  // by request
+  int tag_ = kDataTag;
+  std::shared_ptr<MpiCommunicator> side_;  // a copy with another tag
 };
 
 }  // namespace

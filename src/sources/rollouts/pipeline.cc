@@ -3,6 +3,8 @@
 #include <chrono>
 #include <utility>
 
+#include "base/float_mode.h"
+#include "sources/batch_source.h"
 #include "sources/rollouts/advantages.h"
 #include "sources/rollouts/dynamic_sampling.h"
 
@@ -64,6 +66,7 @@ std::future<Batch> RolloutPipeline::sample(int64_t index, int64_t attempt,
                       task_.prompts(wanted)};
   request.sampling.first_prompt = attempt * std::ssize(request.prompts);
   if (task_.places) request.sampling.places = task_.places(index);
+  if (task_.environment) return play(index, std::move(request));
 
   // No other thread's update may come between the sampling and check_one_group().
   std::unique_lock<std::recursive_mutex> same_version;
@@ -80,6 +83,40 @@ std::future<Batch> RolloutPipeline::sample(int64_t index, int64_t attempt,
   return checked;
 }
 
+std::future<Batch> RolloutPipeline::play(int64_t index, rpc::Sample request) {
+  auto episodes = executor_.play(std::move(request), task_.environment(index),
+                                 [this] { return abandoning_ || stop_.requested(); });
+  auto played =
+      std::async(std::launch::async, [this, index, episodes = std::move(episodes)]() mutable {
+        const StandardFloatMode mode;
+        try {
+          Batch batch{index, episodes.get()};
+          if (!task_.replays) batch.rewards = reward(batch);
+          return batch;
+        } catch (...) {
+          stop_.throw_if_requested();  // a call that was cancelled for the stop is no failure
+          throw;
+        }
+      });
+  return std::async(std::launch::deferred, [this, played = std::move(played)]() mutable {
+    Batch batch = played.get();
+    const auto same_version = executor_.policy().lock();
+    // Once someone else's update has come, the batch can no longer be checked.
+    if (schedule_.max_lag > 0 && batch.rollout.policy_version != executor_.policy().version())
+      throw StaleBatch();
+    check_one_group(batch);
+    return batch;
+  });
+}
+
+// No update has followed the start of these episodes, so a resume plays them again.
+void RolloutPipeline::abandon_episodes() {
+  if (!task_.environment) return;
+  abandoning_ = true;
+  sampling_ = {};  // waits for their thread
+  abandoning_ = false;
+}
+
 // Absent if someone else's update came between two tries.
 std::optional<Batch> RolloutPipeline::refill(Batch first) {
   const int64_t index = first.index;
@@ -87,7 +124,8 @@ std::optional<Batch> RolloutPipeline::refill(Batch first) {
   DynamicSampling tries(options_, schedule_.first_step_of(index));
   for (auto batch = std::make_shared<Batch>(std::move(first));
        batch->rollout.policy_version == version;) {
-    InFlight flight{batch, submit_rewards(batch)};
+    InFlight flight{batch};
+    if (!batch->rewards) flight.rewards = submit_rewards(batch);
     await(flight);
     tries.add(std::move(*batch));
     if (tries.done()) return tries.take();
@@ -116,12 +154,14 @@ void RolloutPipeline::finish_sampling() {
   start_rewards();
 }
 
+Scores RolloutPipeline::reward(const Batch& batch) const {
+  Scores scores = task_.reward(batch.rollout, schedule_.first_step_of(batch.index));
+  check_scores(scores, batch.rollout.groups.size() * options_.num_generations, options_);
+  return scores;
+}
+
 std::shared_future<Scores> RolloutPipeline::submit_rewards(const std::shared_ptr<Batch>& batch) {
-  return worker_.submit([this, batch] {
-    Scores scores = task_.reward(batch->rollout, schedule_.first_step_of(batch->index));
-    check_scores(scores, batch->rollout.groups.size() * options_.num_generations, options_);
-    return scores;
-  });
+  return worker_.submit([this, batch] { return reward(*batch); });
 }
 
 void RolloutPipeline::start_rewards() {
@@ -181,11 +221,13 @@ void RolloutPipeline::forget_rewards() {
 
 void RolloutPipeline::reward_again(const std::shared_ptr<Batch>& batch) {
   cache_.reset(cache_.dropped());
+  if (task_.environment) return;
   batch->forget_rewards();
   in_flight_[batch->index] = {batch, {}};
 }
 
 void RolloutPipeline::write_batches(const Path& path, int64_t step) {
+  abandon_episodes();
   // A run that is leaving waits for no more tries. No update has followed, so a resume repeats
   // them.
   if (refills() && sampling_.valid()) sampling_.get();

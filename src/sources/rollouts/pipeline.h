@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <map>
 #include <memory>
@@ -42,6 +43,8 @@ struct RolloutTask {
   Hooks hooks;
   // Set in a replay, whose prompts are only those that dynamic sampling kept: see Refill::places.
   std::function<std::vector<int64_t>(int64_t batch)> places;
+  std::function<std::shared_ptr<Environment>(int64_t batch)> environment;  // set for episodes
+  bool replays = false;  // so episodes can be rewarded at any time, like other completions
 };
 
 // Samples, checks and rewards batches on a fixed schedule: batch n is sampled by the version that
@@ -49,13 +52,17 @@ struct RolloutTask {
 // process that does both gives all its threads to each in turn. Rewards run beside both.
 //
 // Under dynamic sampling, all the tries at a batch are sampled and rewarded before that update is
-// committed, so that they come from one version.
+// committed, so that they come from one version. So are episodes, whose rewards need their
+// environments as they ended; they are played on a thread of their own, beside the update.
 class RolloutPipeline {
  public:
   // Batches that no step before `total_steps` uses are sampled, in case the run is extended, but
   // not rewarded.
   RolloutPipeline(Executor& executor, const Options& options, RolloutTask task, int64_t total_steps,
                   const StopFlag& stop);
+  ~RolloutPipeline() { abandon_episodes(); }
+  RolloutPipeline(const RolloutPipeline&) = delete;
+  RolloutPipeline& operator=(const RolloutPipeline&) = delete;
 
   const RolloutSchedule& schedule() const { return schedule_; }
   const Hooks& hooks() const { return task_.hooks; }
@@ -68,7 +75,7 @@ class RolloutPipeline {
   // Takes in a batch that other ranks are sampling, before their version changes.
   void finish_sampling();
   void await_rewards();
-  // Takes the cached batch back, to be rewarded anew before it is used.
+  // Takes the cached batch back, to be rewarded anew before it is used. Episodes are played anew.
   void reward_again(const std::shared_ptr<Batch>& batch);
   // A line for each batch that this step or a later one will use. Unfinished rewards are left out.
   void write_batches(const Path& path, int64_t step);
@@ -85,7 +92,10 @@ class RolloutPipeline {
   bool refills() const { return options_.dynamic_sampling && !task_.places; }
   void generate(int64_t index);
   std::future<Batch> sample(int64_t index, int64_t attempt, std::span<const ScoredGroup> drawn);
+  std::future<Batch> play(int64_t index, rpc::Sample request);
+  void abandon_episodes();
   std::optional<Batch> refill(Batch first);
+  Scores reward(const Batch& batch) const;
   std::shared_future<Scores> submit_rewards(const std::shared_ptr<Batch>& batch);
   void check_one_group(Batch& batch);
   void start_rewards();
@@ -101,6 +111,7 @@ class RolloutPipeline {
   RewardHistory history_;
   int64_t sampling_index_ = 0;
   std::future<Batch> sampling_;
+  std::atomic<bool> abandoning_ = false;
   std::map<int64_t, InFlight> in_flight_;
   RewardWorker worker_;  // last, so that its call ends before anything that it uses does
 };

@@ -36,11 +36,12 @@ void check_rollout_options(const Options& options, const Model& model) {
 }
 
 PromptData::PromptData(std::span<const Tokens> prompts, const Options& options,
-                       const ModelSpec& spec)
+                       const ModelSpec& spec, std::shared_ptr<Environment> environment)
     : prompts_(prompts),
       options_(options),
       rows_(usable_rows(prompts, options, spec)),
-      order_(rows_, options) {
+      order_(rows_, options),
+      environment_(std::move(environment)) {
   StopStrings::of(options);
   if (order_.batches_per_epoch() > 0) return;
   const size_t skipped = prompts.size() - rows_.size();
@@ -113,7 +114,9 @@ RolloutTask PromptData::task(const Callbacks& callbacks) {
   const auto reward = [call = callbacks.reward](const SampledGroups& sampled, int64_t step) {
     return call(to_rollout(sampled), step);
   };
-  return {prompts, reward, callbacks.hooks};
+  RolloutTask task{prompts, reward, callbacks.hooks};
+  if (environment_) task.environment = [this](int64_t) { return environment_; };
+  return task;
 }
 
 std::unique_ptr<BatchSource> PromptData::make_source(Executor& executor, const Callbacks& callbacks,

@@ -15,7 +15,8 @@ void check_rollout_options(const Options& options, const Model& model);
 class PromptData : public TrainingData {
  public:
   // Throws InputError if the usable prompts do not fill one batch.
-  PromptData(std::span<const Tokens> prompts, const Options& options, const ModelSpec& spec);
+  PromptData(std::span<const Tokens> prompts, const Options& options, const ModelSpec& spec,
+             std::shared_ptr<Environment> environment = nullptr);
 
   int64_t longest() const override;
   int64_t steps_per_epoch() const override;
@@ -33,6 +34,7 @@ class PromptData : public TrainingData {
   const Options& options_;
   std::vector<int64_t> rows_;  // those that are not too long, in order
   DataOrder order_;
+  std::shared_ptr<Environment> environment_;  // null unless the completions are episodes
 };
 
 }  // namespace zerodrift

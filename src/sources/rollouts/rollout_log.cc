@@ -25,7 +25,7 @@ void append_rollouts(const Path& run_folder, const GradedBatch& graded, int64_t 
     for (size_t c = 0; c < group.trajectories.size(); ++c, ++i) {
       Json rest =
           given.notes.empty() ? Json::object() : parse_json(given.notes[i], "a reward's note");
-      rest["prompt_ids"] = group.prompt;
+      rest["prompt_ids"] = whole_prompt(group, group.trajectories[c]);
       rest.update(write_trajectory(group.trajectories[c], Spelling::kLog));
       if (batch.refill) rest[kPlace] = batch.refill->places[g];
       if (!batch.advantages.empty()) rest[kGivenAdvantages] = batch.advantages[i];
@@ -80,11 +80,12 @@ LoggedBatch RolloutLogReader::batch(int64_t index) const {
     const int64_t group = line.at("group");
     if (group + 1 < std::ssize(logged.groups)) return false;
     if (logged.groups.empty() || group >= std::ssize(logged.groups)) {
-      logged.groups.push_back({line.at("row"), line.at("prompt_ids").get<Tokens>()});
+      logged.groups.push_back({line.at("row")});
       if (line.contains(kPlace)) logged.places.push_back(line[kPlace]);
     }
     if (line.contains(kGivenAdvantages)) logged.advantages.push_back(line[kGivenAdvantages]);
     logged.groups.back().trajectories.push_back(read_trajectory(line, Spelling::kLog));
+    line.at("prompt_ids").get_to(logged.groups.back().trajectories.back().own_prompt);
     logged.rewards.push_back(number_or_none(line.at("reward")));
     const Json listed = line.value("reward_list", Json::array());
     std::vector<Reward>& functions = logged.by_function.rewards;
@@ -93,6 +94,7 @@ LoggedBatch RolloutLogReader::batch(int64_t index) const {
       functions[f].values.push_back(number_or_none(listed[f]));
     return true;
   });
+  std::ranges::for_each(logged.groups, share_common_prompt);
   return logged;
 }
 

@@ -93,8 +93,8 @@ class Switchboard {
 
 class Extension : public Communicator {
  public:
-  Extension(Switchboard& board, int rank, int size, const Tampering& tampering)
-      : board_(board), rank_(rank), size_(size), tampering_(tampering) {}
+  Extension(Switchboard& board, int rank, int size, const Tampering& tampering, Communicator& side)
+      : board_(board), rank_(rank), size_(size), tampering_(tampering), side_(side) {}
 
   int rank() const override { return rank_; }
   int size() const override { return size_; }
@@ -104,6 +104,8 @@ class Extension : public Communicator {
     const auto deliver = [&] { board_.exchange(rank_, sends, receives); };
     tampering_ ? tampering_(rank_, receives, deliver) : deliver();
   }
+
+  Communicator& side_channel() override { return side_; }
 
   [[noreturn]] void abort(const std::string& reason) override {
     board_.abort(fmt::format("rank {}: {}", rank_, reason));
@@ -115,6 +117,45 @@ class Extension : public Communicator {
   int rank_;
   int size_;
   const Tampering& tampering_;
+  Communicator& side_;
+};
+
+// The side channel's messages, which are buffered.
+struct PostOffice {
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::map<std::pair<int, int>, std::deque<std::vector<std::byte>>>
+      boxes;  // by sender and receiver
+};
+
+class SideChannel : public Communicator {
+ public:
+  SideChannel(PostOffice& office, int rank, int size) : office_(office), rank_(rank), size_(size) {}
+
+  int rank() const override { return rank_; }
+  int size() const override { return size_; }
+  int local_size() const override { return size_; }
+  Communicator& side_channel() override { return *this; }
+  [[noreturn]] void abort(const std::string& reason) override { throw RunError(reason); }
+
+  void exchange(std::span<const Message> sends, std::span<const Message> receives) override {
+    std::unique_lock lock(office_.mutex);
+    for (const auto& [peer, bytes] : sends)
+      office_.boxes[{rank_, peer}].emplace_back(bytes.begin(), bytes.end());
+    office_.changed.notify_all();
+    for (const auto& [peer, bytes] : receives) {
+      auto& box = office_.boxes[{peer, rank_}];
+      office_.changed.wait(lock, [&] { return !box.empty(); });
+      ZD_CHECK(box.front().size() == bytes.size());
+      std::ranges::copy(box.front(), bytes.begin());
+      box.pop_front();
+    }
+  }
+
+ private:
+  PostOffice& office_;
+  int rank_;
+  int size_;
 };
 
 }  // namespace
@@ -122,10 +163,12 @@ class Extension : public Communicator {
 std::string run_ranks(int size, const std::function<void(int rank)>& body,
                       const Tampering& tampering) {
   Switchboard board(size);
+  PostOffice office;
   std::vector<std::jthread> threads(size);
   for (int rank = 0; rank < size; ++rank) {
     threads[rank] = std::jthread([&, rank] {
-      set_world_of_this_thread(std::make_shared<Extension>(board, rank, size, tampering));
+      SideChannel side(office, rank, size);
+      set_world_of_this_thread(std::make_shared<Extension>(board, rank, size, tampering, side));
       try {
         body(rank);
       } catch (const Aborted&) {  // NOLINT(bugprone-empty-catch): the board has the reason

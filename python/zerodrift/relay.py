@@ -76,7 +76,8 @@ class Relay:
             finally:
                 self.serving = False
 
-        _settle(future, flagged)
+        if future.set_running_or_notify_cancel():
+            _settle(future, flagged)
 
 
 def _settle(future: Future[T], job: Callable[[], T]) -> None:
