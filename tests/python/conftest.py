@@ -3,11 +3,12 @@
 import string
 
 import pytest
+from agents import AGENT_ROWS, AGENT_RUN, calling, saying, write_agent
 from runs import SMALL_RUN, SMALL_SFT, Finished, as_flags, variety, write_rows
 
 from zerodrift import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer, toy
 from zerodrift.cli import main
-from zerodrift.cli.commands import HOOKS
+from zerodrift.cli.commands import HOOKS, TOOLS
 
 CHAT_TEMPLATE = (
     "{% for message in messages %}[{{ message.role }}]{{ message.content }}{% endfor %}"
@@ -39,10 +40,27 @@ def make_trainer(model, prompt_rows, tmp_path):
     """Builds a trainer on `tmp_path / run`. Keywords that it does not name are options."""
 
     def make(run="run", *, rewards=variety, rows=prompt_rows, model=model, **options):
-        names = ("eval_dataset", "callbacks", "processing_class", *HOOKS)
+        names = ("eval_dataset", "callbacks", "processing_class", *TOOLS, *HOOKS)
         arguments = {name: options.pop(name, None) for name in names}
         args = GRPOConfig(tmp_path / run, **{**SMALL_RUN, **options})
         return GRPOTrainer(model, rewards, args, rows, **arguments)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def agent(tmp_path_factory):
+    """A model that calls `add` or `double` in two turns of three."""
+    return write_agent(tmp_path_factory.mktemp("agent"), calling("add", "double"))
+
+
+@pytest.fixture
+def make_agent(make_trainer, agent, tmp_path_factory):
+    """As `make_trainer`, for episodes. With `says`, every turn of the model is that text."""
+
+    def make(run="run", *, says=None, **options):
+        model = write_agent(tmp_path_factory.mktemp("agent"), saying(says)) if says else agent
+        return make_trainer(run, **{"model": model, "rows": AGENT_ROWS, **AGENT_RUN, **options})
 
     return make
 

@@ -7,7 +7,7 @@ import collections
 import contextlib
 from collections.abc import Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from zerodrift.episodes.caller import CANCELLED, Caller, Raised
 from zerodrift.episodes.dialect import LONGEST_RESULTS, Dialect
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from zerodrift.data import Dataset
     from zerodrift.model import Model
     from zerodrift.options import Settings
+
+T = TypeVar("T")
 
 
 class Player:
@@ -107,7 +109,7 @@ class Player:
 
         self._submit(self._step(turns, reply)).add_done_callback(report)
 
-    def _submit(self, coroutine: Coroutine[Any, Any, Any]) -> Future[Any]:
+    def _submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         future = self._loop.submit(coroutine)
         self._running.add(future)
         future.add_done_callback(self._running.discard)
@@ -208,9 +210,9 @@ class Player:
         if (fed := self._dialect.write(episode, results, room)) is None:
             transcript.overlong = True
             self._notice(
-                "an episode ended at a tool call, since the result would pass max_completion_length, "
-                f"the model's context or {LONGEST_RESULTS:,} characters; tools/overlong_frequency "
-                "counts those"
+                "an episode ended at a tool call, since the result would pass "
+                f"max_completion_length, the model's context or {LONGEST_RESULTS:,} characters; "
+                "tools/overlong_frequency counts those"
             )
             return []
         transcript.messages += results

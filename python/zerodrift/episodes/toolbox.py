@@ -5,8 +5,10 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import inspect
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import NoneType
 from typing import Any
 
 from zerodrift.data import Dataset
@@ -30,7 +32,7 @@ class Kind:
     schemas: list[Schema]  # of the tools, and then of the methods
     methods: list[str]
     pool: list[Any]  # environments, which are made once and reset for each episode
-    environment_type: type = type(None)
+    environment_type: Any
 
 
 class Toolbox:
@@ -52,7 +54,7 @@ class Toolbox:
 
     def _probe(self, given: Any) -> Kind:
         if not self.has_environments:
-            return Kind(None, _schemas(self.functions), [], [])
+            return Kind(None, _schemas(self.functions), [], [], NoneType)
         if not isinstance(given, str) and not callable(given):
             raise InputError(
                 "environment_factory must make a new environment each time that it is called; give "
@@ -95,7 +97,7 @@ class Toolbox:
     def reset_keywords(self, kind: Kind, columns: Sequence[str]) -> list[str]:
         """The columns that its `reset` takes, and GROUP_SEED if it names that."""
         offered = [name for name in columns if not (self.routes and name == ROUTING_COLUMN)]
-        reset = kind.environment_type.reset  # type: ignore[attr-defined]
+        reset = kind.environment_type.reset
         _, *parameters = inspect.signature(reset).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         for parameter in named:
@@ -155,6 +157,7 @@ class _EnvironmentReward:
 
 
 def _schemas(tools: Sequence[Function]) -> list[Schema]:
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that it finds no PyTorch
     from transformers.utils import get_json_schema
 
     schemas: dict[str, Schema] = {}

@@ -85,10 +85,10 @@ class GrpoInputs(Inputs[Task]):
         return Task(dataset, self._reward_funcs, self.model, self.settings, self._toolbox)
 
     def _batch_in_words(self) -> str:
-        settings = self.settings
+        settings, noun = self.settings, "episodes" if self._toolbox else "completions"
         return (
             f"{settings['prompts_per_step']:,} of {len(self.task.usable_rows):,} prompts x "
-            f"{settings['num_generations']} {'episodes' if self._toolbox else 'completions'} of up to "
+            f"{settings['num_generations']} {noun} of up to "
             f"{settings['max_completion_length']:,} tokens"
         )
 
