@@ -33,7 +33,7 @@ def read_log(path: Path) -> list[dict[str, Any]]:
     return [{key: line[key] for key in line if not is_timing(key)} for line in lines]
 
 
-def write_config(folder: Path, steps: int) -> Path:
+def write_config(folder: Path, steps: int, changes: dict[str, Any]) -> Path:
     """Every part of a checkpoint is in use: a KL reference, reused batches, rollouts ahead."""
     rows = toy.rows()
     for name, part in (("train.json", rows[:40]), ("eval.json", rows[40:44])):
@@ -55,7 +55,7 @@ def write_config(folder: Path, steps: int) -> Path:
         "save_steps": 2,
         "save_total_limit": 2,
     }
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(config | changes))
     return folder / "config.json"
 
 
@@ -108,9 +108,14 @@ def layout(rng: random.Random) -> list[str]:
     ]
 
 
-def soak(folder: Path, kills: int, seed: int) -> str:
+def soak(folder: Path, kills: int, seed: int, **changes: Any) -> str:
+    """Keywords replace entries of the run's config."""
     steps = STEPS_PER_KILL * kills + 12
-    config, unbroken, broken = write_config(folder, steps), folder / "unbroken", folder / "broken"
+    config, unbroken, broken = (
+        write_config(folder, steps, changes),
+        folder / "unbroken",
+        folder / "broken",
+    )
     expected = finish(start(config, unbroken))
 
     rng = random.Random(seed)

@@ -1,10 +1,12 @@
 """A tiny model that calls tools, and tools and environments for it."""
 
 import asyncio
+import itertools
 import random
 import time
 
 from scripted_model import START, follow
+from soak import read_log
 from tool_templates import write_tokenizer
 
 from zerodrift import toy
@@ -22,7 +24,7 @@ def opening(name):
 def calling(*names):
     """A turn is one call of a tool, with a digit for `n`, or else an answer."""
     return {
-        START: {opening(name): "arguments" for name in names} | {"It is ": "answer"},
+        START: {opening(name): "arguments" for name in names} | {"The answer is ": "answer"},
         "arguments": {f'{{"n": {digit}}}}}</tool_call>': "end" for digit in DIGITS},
         "answer": dict.fromkeys("234567", "end"),
         "end": {END: START},
@@ -50,6 +52,27 @@ def add(n: int) -> int:
     return n + 1
 
 
+async def double(n: int) -> int:
+    """Doubles.
+
+    Args:
+        n: A number.
+    """
+    return 2 * n
+
+
+def call(name, arguments='{"n": 1}'):
+    return f"{opening(name)}{arguments}}}</tool_call>"
+
+
+def episodes(run):
+    return read_log(run / "rollouts.jsonl")
+
+
+def results(line):
+    return [message["content"] for message in line["messages"] if message["role"] == "tool"]
+
+
 def as_tool(function, name="add"):
     """Gives a function of `n` what a schema needs."""
     function.__name__, function.__doc__ = name, add.__doc__
@@ -58,9 +81,13 @@ def as_tool(function, name="add"):
 
 
 class Counter:
+    """In a group of four, each episode has an observation of its own."""
+
+    places = itertools.cycle(["", " Far", " Near", " Far away"])
+
     def reset(self, group_seed, **_):
         self.total = 0
-        return f" You are in room {group_seed % 5}."
+        return f" Room {group_seed % 5}.{next(self.places)}"
 
     def add(self, n: int) -> int:
         """Adds to the total.
