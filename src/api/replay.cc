@@ -38,13 +38,17 @@ std::vector<TrajectoryGroup> logged_prompts(const RolloutLogReader& logs, int64_
   if (std::ssize(groups) != work.sampled_groups) return {};
   if (work.episodes && std::ssize(groups.back().trajectories) != work.generations) return {};
   for (TrajectoryGroup& group : groups) {
-    group.trajectories.clear();
     const std::string what = fmt::format("the prompt of row {} in {}", group.row, kRolloutsLog);
-    check_prompt(group.prompt, spec, what);
-    if (std::ssize(group.prompt) > work.prompt_length) {
-      fail("{} has {} tokens, but run.json says that the longest has {}", what, group.prompt.size(),
-           work.prompt_length);
+    for (const Trajectory& one : group.trajectories) {
+      const Tokens prompt = whole_prompt(group, one);
+      check_prompt(prompt, spec, what);
+      if (std::ssize(prompt) > work.prompt_length) {
+        fail("{} has {} tokens, but run.json says that the longest has {}", what, prompt.size(),
+             work.prompt_length);
+      }
     }
+    if (group.prompt.empty()) fail("{} begins differently from line to line", what);
+    group.trajectories.clear();
   }
   return groups;
 }

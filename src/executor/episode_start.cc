@@ -12,7 +12,8 @@ void take_prompts(std::span<Tokens> prompts, int64_t most_added, const ModelSpec
                   TrajectoryGroup& group) {
   const int64_t given = std::ssize(group.prompt);
   for (Tokens& prompt : prompts) {
-    check_prompt(prompt, spec, fmt::format("the environment's prompt for row {}", group.row));
+    check_environment_tokens(prompt, spec,
+                             fmt::format("the environment's prompt for row {}", group.row));
     group.trajectories.push_back({.own_prompt = std::move(prompt)});
   }
   share_common_prompt(group);
@@ -26,13 +27,20 @@ void take_prompts(std::span<Tokens> prompts, int64_t most_added, const ModelSpec
     if (added <= most_added) continue;
     fail<RunError>(
         "the environment's reset put {} tokens into the prompt of row {}, but memory is planned "
-        "for "
-        "{}; raise max_observation_length",
+        "for {}; raise max_observation_length",
         added, group.row, most_added);
   }
 }
 
 }  // namespace
+
+void check_environment_tokens(Indices tokens, const ModelSpec& spec, const std::string& what) {
+  try {
+    check_prompt(tokens, spec, what);
+  } catch (const InputError& error) {
+    throw RunError(error.what());
+  }
+}
 
 void start_episodes(Environment& environment, const GroupSampling& sampling, const ModelSpec& spec,
                     std::vector<TrajectoryGroup>& groups) {

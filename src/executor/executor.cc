@@ -27,7 +27,6 @@ void Executor::check_ranks_are_free() const {
 
 // The samplers take the prompts in turn.
 std::future<SampledGroups> Executor::sample(rpc::Sample request) {
-  if (request.broker == nullptr) check_ranks_are_free();
   const Range samplers = context_.layout.samplers();
   const size_t count = request.prompts.size();
   auto replies = workers_.start<rpc::Sample>(samplers, [&](int rank) {
@@ -56,7 +55,6 @@ std::future<SampledGroups> Executor::sample(rpc::Sample request) {
 std::future<SampledGroups> Executor::start_playing(rpc::Sample request, Environment& environment,
                                                    std::function<bool()> cancelled) {
   const ModelSpec& spec = context_.model().spec();
-  check_ranks_are_free();
   start_episodes(environment, request.sampling, spec, request.prompts);
   request.sampling.options.park_at_stop = true;
   auto broker = std::make_unique<TurnBroker>(
@@ -92,7 +90,6 @@ std::future<SampledGroups> Executor::play(rpc::Sample request,
 }
 
 std::vector<GroupScores> Executor::score(const rpc::Score& request) {
-  if (request.outside) check_ranks_are_free();
   check_master_is_live();
   LearnerOutput all;
   for (LearnerOutput& reply : workers_.call(learners(), request)) all.merge(std::move(reply));

@@ -27,6 +27,7 @@ class Executor {
 
   template <class Lead>
   auto together(const std::string& name, const Lead& lead) {
+    check_ranks_are_free();
     return workers_.together(name, lead);
   }
 

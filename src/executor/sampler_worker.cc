@@ -33,7 +33,12 @@ void SamplerWorker::run(GroupSampler& sampler, const Snapshot& snapshot, TurnLin
   const std::shared_ptr<void> afterwards(nullptr, [&](void*) { preemption.set_active(false); });
   for (Phase phase = Phase::kWorking; phase == Phase::kWorking || phase == Phase::kWaiting;) {
     TurnAnswer answer;
-    if (line != nullptr) answer = line->exchange({sampler.take_turns(), phase == Phase::kWaiting});
+    if (line != nullptr) {
+      std::vector<Turn> turns = sampler.take_turns();
+      // The environment's step() may be slow, or may wait for the learner's side of this worker.
+      if (!turns.empty()) preemption.set_active(false);
+      answer = line->exchange({std::move(turns), phase == Phase::kWaiting});
+    }
     for (Feedback& feedback : answer.feedback) sampler.feed(std::move(feedback));
     phase = answer.cancelled            ? Phase::kCancelled
             : sampler.has_work()        ? Phase::kWorking
@@ -55,9 +60,10 @@ SampledGroups SamplerWorker::handle(const rpc::Sample& message) {
                                     message.sampling.options.max_tokens);
   work.episodes = line.has_value();
   work.sampler_team = context_.layout.sampler_parallel();
-  const auto [limits, lease] = message.outside
-                                   ? context_.admit(Task::kGenerate, *message.outside, work)
-                                   : context_.admit(context_.plan.sampling);
+  const auto [limits, lease, bytes] = message.outside
+                                          ? context_.admit(Task::kGenerate, *message.outside, work)
+                                          : context_.admit(context_.plan.sampling);
+  const MemoryBudget::Lease pin = line ? context_.policy.budget().pin(bytes) : nullptr;
   const auto snapshot = context_.policy.snapshot();
   Generator generator(context_.device(), context_.model(), snapshot->precision,
                       generator_limits(work, limits),

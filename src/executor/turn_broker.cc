@@ -6,7 +6,7 @@
 #include "base/float_mode.h"
 #include "base/stop.h"
 #include "comm/process_group.h"
-#include "policy/runtime.h"
+#include "executor/episode_start.h"
 
 namespace zerodrift {
 namespace {
@@ -77,8 +77,10 @@ void TurnBroker::deliver(Feedback feedback) {
     fail<RunError>("the environment fed episode {} with {} tokens, but it has room for {}", episode,
                    feedback.tokens.size(), *room);
   }
-  if (!feedback.tokens.empty())
-    check_prompt(feedback.tokens, spec_, fmt::format("what was fed to episode {}", episode));
+  if (!feedback.tokens.empty()) {
+    check_environment_tokens(feedback.tokens, spec_,
+                             fmt::format("what was fed to episode {}", episode));
+  }
   const int64_t group = episode / size;
   feedback.episode = group / samplers.size() * size + episode % size;
   inboxes_[samplers.begin + group % samplers.size()].push_back(std::move(feedback));

@@ -27,11 +27,12 @@ struct WorkerContext {
   struct Admission {
     WorkLimits limits;
     MemoryBudget::Lease lease;
+    int64_t bytes = 0;  // of the lease
   };
   // Waits for the memory of one of the run's phases, which the plan gives as `bytes`.
   Admission admit(int64_t bytes) const;
   // Plans a call from outside the run, and waits for its memory. Throws InputError if it could not
-  // fit even with nothing else at work.
+  // fit even with nothing else at work, or if it would wait for the episodes that made it.
   Admission admit(Task task, const LimitOverrides& overrides, const Workload& work) const;
 };
 

@@ -42,6 +42,8 @@ class BatchSource {
 
   // Waits for work in progress, so that a checkpoint can hold its results.
   virtual void settle() {}
+  // Ends the work in progress that a checkpoint does not hold, and that a resume will repeat.
+  virtual void abandon() {}
   // Writes what the steps after the first `steps` depend on, and adds to the counters.
   virtual void save(const Path& checkpoint, int64_t steps, Json& counters) = 0;
   virtual void load(const Path& checkpoint, const Json& counters) = 0;

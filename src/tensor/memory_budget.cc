@@ -50,6 +50,21 @@ MemoryBudget::Lease MemoryBudget::freeing(int64_t bytes) {
   return grant(0, -bytes);
 }
 
+MemoryBudget::Lease MemoryBudget::pin(int64_t bytes) {
+  const std::lock_guard lock(mutex_);
+  return {this, [this, entry = pins_.emplace(std::this_thread::get_id(), bytes)](const void*) {
+            const std::lock_guard unpinning(mutex_);
+            pins_.erase(entry);
+          }};
+}
+
+MemoryBudget::Pinned MemoryBudget::pinned() {
+  const std::lock_guard lock(mutex_);
+  Pinned all{.by_this_thread = pins_.contains(std::this_thread::get_id())};
+  for (const auto& [thread, bytes] : pins_) all.bytes += bytes;
+  return all;
+}
+
 int64_t MemoryBudget::settled_resident() {
   constexpr int64_t kMoreThanAnyDevice = std::numeric_limits<int64_t>::max() / 2;
   const Lease everything = acquire(kMoreThanAnyDevice);

@@ -4,8 +4,10 @@
 #include <cstdint>
 #include <functional>
 #include <limits>
+#include <map>
 #include <memory>
 #include <mutex>
+#include <thread>
 
 namespace zerodrift {
 
@@ -36,6 +38,15 @@ class MemoryBudget {
   // To be held while that many resident bytes are freed.
   Lease freeing(int64_t bytes);
 
+  // Marks bytes of the calling thread's lease as held by work that waits for the user's code. That
+  // code may itself ask for memory, so it cannot count on these being returned.
+  Lease pin(int64_t bytes);
+  struct Pinned {
+    int64_t bytes = 0;
+    bool by_this_thread = false;  // some of them
+  };
+  Pinned pinned();
+
  private:
   Lease grant(int64_t bytes, int64_t staying);
   int64_t measure_resident();
@@ -50,6 +61,7 @@ class MemoryBudget {
   int64_t leases_ = 0;
   int64_t next_ticket_ = 0;
   int64_t served_ = 0;
+  std::multimap<std::thread::id, int64_t> pins_;
 };
 
 }  // namespace zerodrift

@@ -114,6 +114,7 @@ void Run::save(bool prune) {
   const std::pair now(loop_->steps_done(), policy_.version());
   if (now == saved_) return;
   const Activity saving("checkpointing");
+  source_->abandon();  // among ranks, fetching the weights would wait for the samplers
   const Path path = folder_.checkpoint_path(now.first);
   can_save_ = false;  // a save that failed is not tried again on the way out
   folder_.commit_folder(path, [&](const Path& staging) {

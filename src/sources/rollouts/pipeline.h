@@ -75,6 +75,8 @@ class RolloutPipeline {
   // Takes in a batch that other ranks are sampling, before their version changes.
   void finish_sampling();
   void await_rewards();
+  // Gives up the episodes that are being played, and returns when their samplers are free.
+  void abandon_episodes();
   // Takes the cached batch back, to be rewarded anew before it is used. Episodes are played anew.
   void reward_again(const std::shared_ptr<Batch>& batch);
   // A line for each batch that this step or a later one will use. Unfinished rewards are left out.
@@ -93,7 +95,6 @@ class RolloutPipeline {
   void generate(int64_t index);
   std::future<Batch> sample(int64_t index, int64_t attempt, std::span<const ScoredGroup> drawn);
   std::future<Batch> play(int64_t index, rpc::Sample request);
-  void abandon_episodes();
   std::optional<Batch> refill(Batch first);
   Scores reward(const Batch& batch) const;
   std::shared_future<Scores> submit_rewards(const std::shared_ptr<Batch>& batch);

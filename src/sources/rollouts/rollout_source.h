@@ -23,6 +23,7 @@ class RolloutSource : public BatchSource {
   void write_log(const Path& run_folder, int64_t step) const override;
 
   void settle() override { pipeline_.await_rewards(); }
+  void abandon() override { pipeline_.abandon_episodes(); }
   void save(const Path& checkpoint, int64_t steps, Json& counters) override;
   void load(const Path& checkpoint, const Json& counters) override;
 
