@@ -16,6 +16,7 @@ from pathlib import Path
 from subprocess import PIPE
 from typing import Any
 
+import agent_workload
 import workload
 
 HERE = Path(__file__).parent
@@ -55,7 +56,7 @@ def model_folder(shape: str) -> str:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     folder = cache / "zerodrift" / "bench" / shape
     if not (folder / "tokenizer_config.json").exists():
-        workload.make_model(shape, folder)
+        (agent_workload if shape in agent_workload.SHAPES else workload).make_model(shape, folder)
     return str(folder)
 
 

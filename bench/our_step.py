@@ -8,6 +8,7 @@ import json
 import tempfile
 from typing import Any
 
+import agent_workload
 import workload
 
 from zerodrift import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
@@ -31,6 +32,19 @@ def grpo_trainer(model: str, options: dict[str, Any]) -> GRPOTrainer:
     loss_func = options.pop("loss_func", None)
     rows = workload.prompt_rows(model, options["max_steps"] * options["prompts_per_step"])
     return GRPOTrainer(model, workload.reward, GRPOConfig(**options), rows, loss_func=loss_func)
+
+
+def agent_trainer(model: str, options: dict[str, Any]) -> GRPOTrainer:
+    options = {
+        "prompts_per_step": workload.PROMPTS_PER_STEP,
+        "num_generations": workload.NUM_GENERATIONS,
+        "shuffle_dataset": False,
+        "max_observation_length": 0,
+        **agent_workload.options(),
+    } | options
+    rows = agent_workload.prompt_rows(options["max_steps"] * options["prompts_per_step"])
+    args, factory = GRPOConfig(**options), agent_workload.Library
+    return GRPOTrainer(model, agent_workload.reward, args, rows, environment_factory=factory)
 
 
 def sft_trainer(model: str, options: dict[str, Any]) -> SFTTrainer:
@@ -58,7 +72,8 @@ def main() -> None:
             "logging_steps": 1,
             "disable_tqdm": True,
         } | arguments.options
-        trainer = (sft_trainer if arguments.sft else grpo_trainer)(arguments.model, options)
+        make = agent_trainer if agent_workload.is_agent(arguments.model) else grpo_trainer
+        trainer = (sft_trainer if arguments.sft else make)(arguments.model, options)
         trainer.add_callback(Turns())
         trainer.train()
 

@@ -1,4 +1,4 @@
-"""A whole GRPO or SFT step, ours and TRL's in turn, on the same files and threads."""
+"""A whole step (GRPO, with a tool or not, or SFT), ours and TRL's in turn, on the same files."""
 
 import argparse
 import os
@@ -9,7 +9,7 @@ import harness
 from harness import GIB, Command
 
 # The peer's fastest micro-batch for each shape.
-PEER_MICRO_BATCH = {"moe-s": 8, "dense-135m": 4, "tiny": 8}
+PEER_MICRO_BATCH = {"moe-s": 8, "dense-135m": 4, "tiny": 8, "moe-s-agent": 4, "tiny-agent": 8}
 PEER_SFT_MICRO_BATCH = {"moe-s": 4, "dense-135m": 2, "tiny": 8}
 LORA_RANK = 16
 MATMUL_PROBE = """
@@ -63,19 +63,20 @@ def compare(shape: str, steps: int, sides: dict[str, Command]) -> dict[str, str]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer-python", required=True, help="an interpreter that has TRL")
-    parser.add_argument("--shapes", nargs="+", default=["moe-s", "dense-135m"])
+    parser.add_argument("--shapes", nargs="+", help="unset means all but the tiny ones")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--peer-blas", help="a BLAS library for the peer, if it is the faster")
     parser.add_argument("--no-lora", action="store_true", help="leave out the LoRA rows")
     parser.add_argument("--sft", action="store_true", help="a supervised step, and not GRPO's")
     arguments = parser.parse_args()
+    shapes = arguments.shapes or ["moe-s", "dense-135m", *["moe-s-agent"] * (not arguments.sft)]
 
     print(f"{harness.hardware()}; {arguments.threads} threads; median step after the first")
     if arguments.peer_blas:
         arguments.peer_blas = faster_blas(arguments.peer_python, arguments.peer_blas)
     harness.table(["Model", "Trainer", "Step", "Speed", "Peak memory", "Of TRL's"])
-    for shape in arguments.shapes:
+    for shape in shapes:
         sides = {"TRL": peer(arguments, shape)}
         for dtype in ("float32", "bfloat16"):
             sides[f"zerodrift, {dtype}"] = ours(arguments, shape, dtype=dtype)

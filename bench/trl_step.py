@@ -15,6 +15,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import agent_workload
 import workload
 
 # glibc then keeps freed memory, which saves PyTorch a page fault on each large tensor.
@@ -54,6 +55,8 @@ def trl_settings(arguments: argparse.Namespace) -> dict[str, Any]:
             "generation_kwargs": {"min_new_tokens": workload.NEW_TOKENS},
             "shuffle_dataset": False,
         }
+        if agent_workload.is_agent(arguments.model):
+            own |= agent_workload.options() | {"generation_kwargs": None}
     config = json.loads((Path(arguments.model) / "config.json").read_text())
     experts = {"experts_implementation": "grouped_mm"} if "moe" in config["model_type"] else {}
     return {
@@ -107,6 +110,14 @@ def train(arguments: argparse.Namespace, output_dir: str) -> None:
     if arguments.sft:
         rows = workload.supervised_rows(arguments.model, arguments.steps)
         make = functools.partial(SFTTrainer, args=SFTConfig(output_dir, **settings))
+    elif agent_workload.is_agent(arguments.model):
+        rows = agent_workload.prompt_rows(arguments.steps * workload.PROMPTS_PER_STEP)
+        make = functools.partial(
+            GRPOTrainer,
+            reward_funcs=agent_workload.reward,
+            args=GRPOConfig(output_dir, **settings),
+            environment_factory=agent_workload.Library,
+        )
     else:
         rows = workload.prompt_rows(arguments.model, arguments.steps * workload.PROMPTS_PER_STEP)
         args = GRPOConfig(output_dir, **settings)

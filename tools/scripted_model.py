@@ -21,7 +21,6 @@ Script = Mapping[str, Mapping[str, str]]
 START = "start"
 
 _MARK = 2.0  # the size of a state's mark in an embedding, per root of the width
-_LOGIT = 24.0  # of a state's tokens; the others have about 0
 
 
 def add_tokens(folder: Path, script: Script) -> dict[str, int]:
@@ -43,8 +42,11 @@ def add_tokens(folder: Path, script: Script) -> dict[str, int]:
     return ids
 
 
-def follow(folder: Path, script: Script) -> Path:
-    """Rewrites the model and the tokenizer in `folder`. The model needs rows for the new tokens."""
+def follow(folder: Path, script: Script, logit: float = 24.0) -> Path:
+    """Rewrites the model and the tokenizer in `folder`. The model needs rows for the new tokens.
+
+    A state's tokens get about this logit, and all others about 0.
+    """
     ids, column = add_tokens(folder, script), {state: i for i, state in enumerate(script)}
     successors = {pair for choices in script.values() for pair in choices.items()}
     if len(successors) > len(ids):
@@ -58,7 +60,7 @@ def follow(folder: Path, script: Script) -> Path:
         for state, choices in script.items():
             for text, successor in choices.items():
                 after[ids[text]] = column[successor]
-                head[ids[text], column[state]] = _LOGIT / root
+                head[ids[text], column[state]] = logit / root
         embedding[np.arange(len(embedding)), after] = _MARK * root
 
     policy = _engine.Policy(str(folder), {"threads": 1})
