@@ -31,6 +31,16 @@ std::vector<T> part_of(const std::vector<T>& all, Range part) {
   return {all.begin() + part.begin, all.begin() + part.end};
 }
 
+// As in TRL: each completion's prompt and its sampled tokens, but not what was fed.
+int64_t tokens_seen_in(std::span<const TrajectoryGroup> groups) {
+  int64_t tokens = count_sampled_tokens(groups);
+  for (const TrajectoryGroup& group : groups) {
+    for (const Trajectory& one : group.trajectories)
+      tokens += std::ssize(group.prompt) + std::ssize(one.own_prompt);
+  }
+  return tokens;
+}
+
 const char* step_notice(const BackwardResult& result, const Batch& batch) {
   if (result.trained_tokens == 0) {
     return "A step learned nothing: every completion reached max_completion_length, and "
@@ -142,7 +152,7 @@ void RolloutSource::refused() {
 BatchReport RolloutSource::finish(BackwardResult& result) {
   Batch& batch = *current().batch;
   first_use_ = !std::exchange(batch.recorded, true);
-  if (first_use_) tokens_seen_ += count_tokens(batch.rollout.groups);
+  if (first_use_) tokens_seen_ += tokens_seen_in(batch.rollout.groups);
   Metrics& metrics = result.metrics;
   measure_batch(current(), groups_, metrics);
   if (adaptive_entropy_) adaptive_entropy_->observe(metrics);
