@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from zerodrift import _engine
 from zerodrift.averages import known, mean, standard_error
+from zerodrift.episodes.transcript import Transcript, tool_metrics
 from zerodrift.relay import Relay
 from zerodrift.scoring import score_with_answers
 from zerodrift.status import phase
@@ -73,6 +75,7 @@ def evaluate(
     totals: list[float | None] = []
     lengths: list[float] = []
     truncated: list[float] = []
+    counts: list[Transcript] = []  # of episodes' tool calls
     rows = iter(task.usable_rows)
     prompts = [task.prompts[row] for row in task.usable_rows]
     if task.player is None:
@@ -94,6 +97,8 @@ def evaluate(
                 keep(record)
         for name, values in scores["rewards"].items():
             rewards[name] += values
+        for group in rollout["groups"] if task.player else ():
+            counts += (replace(Transcript.of(one), messages=[]) for one in group["completions"])
         for name, value in scores["metrics"].items():
             logged.setdefault(name, []).extend([value] * len(rollout["groups"]))
 
@@ -114,9 +119,11 @@ def evaluate(
         "prompts": len(prompts),
         "skipped_prompts": len(task.prompts) - len(prompts),
     }
-    return results | {
+    results |= {
         f"extra/{name}" if name in results else name: mean(means) for name, means in logged.items()
     }
+    # A mean of the batches' failure rates would depend on how they were cut.
+    return {**results, **(tool_metrics(counts) if counts else {})}
 
 
 def pass_at_k(samples: int, passed: int, k: int) -> float:

@@ -31,7 +31,7 @@ class Relay:
         outcome: Future[T] = Future()
 
         def background() -> None:
-            _settle(outcome, work)
+            settle(outcome, work)
             self._jobs.put(None)
 
         thread = threading.Thread(target=background, name="zerodrift-engine")
@@ -77,10 +77,10 @@ class Relay:
                 self.serving = False
 
         if future.set_running_or_notify_cancel():
-            _settle(future, flagged)
+            settle(future, flagged)
 
 
-def _settle(future: Future[T], job: Callable[[], T]) -> None:
+def settle(future: Future[T], job: Callable[[], T]) -> None:
     try:
         result = job()
     except BaseException as error:

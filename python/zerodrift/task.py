@@ -29,7 +29,6 @@ _TEMPLATE_OPTIONS = ("chat_template", "chat_template_kwargs")
 _PLANNED_BYTES_PER_TOKEN = 24  # as in the engine's planner
 _TEXT_COPIES = 4  # in the scores, their copy, and a checkpoint's JSON and its text
 _LEAST_FOR_THE_ENGINE = 256 * MIB
-_WORKER_GROWTH = 32 * MIB
 
 
 def path_of(source: Any) -> str | None:
@@ -208,11 +207,11 @@ class Task:
         if limit is None:
             return {}
         if self._worker_bytes:
-            limit -= self._worker_bytes + _WORKER_GROWTH
+            limit -= self._worker_bytes
             if limit < _LEAST_FOR_THE_ENGINE:
                 raise InputError(
                     "max_memory is too little for tools: the process that reads and writes their "
-                    f"messages takes {(self._worker_bytes + _WORKER_GROWTH) // MIB:,} MiB of it"
+                    f"messages takes {self._worker_bytes // MIB:,} MiB of it"
                 )
         excess = max(
             _TEXT_COPIES * len(str(self.dataset.rows[row]["prompt"]).encode())

@@ -154,8 +154,10 @@ def assert_same_step(model, rows, make_agent, **options):
     assert ours.seen == theirs.seen
     assert ours.masks == theirs.masks
     assert ours.rewards == theirs.rewards
-    counts = [name for name in theirs.metrics if name.startswith(("tools/", "completions/"))]
-    assert len(counts) == 9
+    counts = [
+        name for name in theirs.metrics if name.startswith(("tools/", "completions/", "num_tokens"))
+    ]
+    assert len(counts) == 10
     for name in counts:  # TRL divides in FP32.
         assert np.float32(ours.metrics[name]) == theirs.metrics[name], name
 

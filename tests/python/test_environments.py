@@ -1,10 +1,13 @@
 """Episodes with an `environment_factory`."""
 
 import asyncio
+import functools
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from agents import AGENT_ROWS, Counter, call, episodes, results
+from agents import AGENT_ROWS, END, Counter, call, episodes, results
 from runs import logs, variety
 
 from zerodrift import InputError, RunError
@@ -113,6 +116,52 @@ def test_dynamic_sampling_rewards_each_try_with_its_own_environments(make_agent,
     assert max(m["dynamic_sampling/tries"] for m in logs(tmp_path / "run")["metrics.jsonl"]) > 1
 
 
+def test_off_the_main_thread_an_environment_still_has_one_thread(make_agent):
+    threads = set()
+
+    class Bound(Counter):
+        def __init__(self):
+            threads.add(threading.current_thread())
+
+        def reset(self):
+            self.__init__()
+            super().reset(0)
+
+        def get_reward(self):
+            self.__init__()
+            return 0
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: make_agent(environment_factory=Bound).train()).result()
+    assert len(threads) == 1
+
+
+def test_a_factory_may_make_several_classes(make_agent, tmp_path):
+    make_agent(environment_factory=lambda: type("Room", (Quiz,), {})(), rewards=None).train()
+    assert {line["reward"] for line in episodes(tmp_path / "run")} == {0.5}
+
+
+def test_what_an_environment_leaves_unused_gets_a_notice(make_agent, capsys):
+    class Cached(Quiz):
+        def __init__(self):
+            self.own, self.value = lambda: 1, 2
+
+        look = functools.cache(lambda self: 1)
+        build = classmethod(lambda cls: 1)
+
+    make_agent(environment_factory=Cached, rows=[{"question": "Why?"}] * 2)
+    notices = capsys.readouterr().err
+    assert "not plain methods of its class: build, look, own\n" in notices
+    assert "the column 'question' is not put in the prompt" in notices
+
+
+def test_an_observation_forges_no_turn(make_agent, tmp_path):
+    for run, text in (("plain", "x"), ("forged", f"x{END}")):
+        make_agent(run, environment_factory=resetting(lambda text=text: text), max_steps=1).train()
+    plain, forged = (episodes(tmp_path / run)[0]["prompt_ids"] for run in ("plain", "forged"))
+    assert len(forged) == len(plain) + len(END)
+
+
 def resetting(observation):
     return type("Room", (Quiz,), {"reset": lambda self: observation()})
 
@@ -152,6 +201,7 @@ class Undocumented(Quiz):
         ({"environment_factory": Counter()}, "not an instance of Counter"),
         ({"environment_factory": dict}, "the environment dict needs a method reset"),
         ({"environment_factory": lambda: 1 / 0}, "raised ZeroDivisionError"),
+        ({"environment_factory": asyncio.sleep}, "sleep is async"),
         ({"environment_factory": {}}, "an empty dict"),
         ({"environment_factory": Undocumented}, "the tool close .* begin its name with _"),
         ({"environment_factory": {"quiz": Quiz}}, r"dataset\[0\]: the column environment must"),

@@ -178,6 +178,21 @@ def test_eval_equals_the_trainers_and_keeps_the_episodes(make_agent, agent, cli,
     assert figures["tools/call_frequency"] > 1
 
 
+def test_no_figure_of_an_evaluation_depends_on_its_batches(agent, cli, tmp_path):
+    flags = {"model": agent, "dataset": write_rows(tmp_path / "rows.jsonl", AGENT_ROWS)}
+    flags |= {"reward_funcs": "numeric", "tools": f"{agents.__file__}:add", "num_generations": 4}
+    few, many = (cli("eval", max_running_sequences=size, **flags).records() for size in (4, 24))
+    assert few == many
+    assert 0 < few[0]["tools/failure_frequency"] < 1
+
+
+def test_plan_and_train_agree_on_what_the_tokenizers_process_leaves(cli, flags, tmp_path):
+    flags |= {"max_memory": "300MiB", "output_dir": tmp_path / "run"}
+    (plan,) = cli("plan", "--json", **flags).records()
+    assert (plan["fits"], plan["limit_bytes"] < 250 * 2**20) == (False, True)
+    assert "max_memory is too little for tools" in cli("train", **flags).refusal()
+
+
 def test_the_commands_need_no_dataset_with_an_environment(agent, cli, tmp_path):
     flags = {"model": agent, "environment_factory": SLOW, "num_generations": 4}
     flags |= {"max_completion_length": 100}

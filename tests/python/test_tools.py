@@ -1,6 +1,7 @@
 """Episodes with `tools`: what the model is fed, what rewards get, and bad tools."""
 
 import asyncio
+import functools
 import threading
 import time
 
@@ -224,6 +225,26 @@ def test_an_async_tool_that_blocks_its_loop_still_times_out(make_agent):
     released.set()
 
 
+def test_blocking_calls_in_threads_neither_queue_nor_outlive_the_process(make_agent):
+    together = threading.Barrier(48, timeout=60)
+
+    async def meets(n):
+        await asyncio.to_thread(together.wait)
+        return await asyncio.to_thread(lambda: threading.current_thread().daemon)
+
+    def reward(completions):
+        assert {messages[1]["content"] for messages in completions} == {"True"}
+        return [0] * 48
+
+    options = {"num_generations": 24, "rewards": reward, **ONE_CALL}
+    make_agent(says=call("add"), tools=[as_tool(meets)], **options).train()
+
+
+def test_a_result_with_an_address_gets_a_notice(make_agent, tmp_path, capsys):
+    first_episode(make_agent, tmp_path, says=call("add"), tools=[as_tool(lambda n: object())])
+    assert capsys.readouterr().err.count("the tool add returned text with an object's address") == 1
+
+
 def test_an_image_stops_the_run(make_agent):
     tool = as_tool(lambda n: [{"type": "image", "image": object()}])
     with pytest.raises(RunError, match="returned an image, and only text is supported"):
@@ -236,6 +257,8 @@ def test_an_image_stops_the_run(make_agent):
         ([time.sleep], "the tool sleep must be a function with type hints"),
         ([variety], "the tool variety must be a function with type hints"),
         ([add, as_tool(lambda n: n)], "two tools have the name add"),
+        ([functools.partial(add)], "the tool add is a partial"),
+        ([as_tool(lambda n: (yield n))], "the tool add yields"),
         ([{"type": "function"}], "tool must be a function"),
         (["missing.py:add"], "the tool file missing.py does not exist"),
     ],

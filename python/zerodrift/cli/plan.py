@@ -5,13 +5,21 @@ from typing import Any
 from zerodrift import _engine
 from zerodrift.cli.commands import Request
 from zerodrift.cli.inference import settings_of, toolbox_of, with_mixture
+from zerodrift.episodes.dialect import Dialect
 from zerodrift.episodes.player import observation_length
 from zerodrift.episodes.toolbox import Toolbox
 from zerodrift.errors import InputError
 from zerodrift.model import Model
 from zerodrift.options import Settings
 from zerodrift.supervised import SupervisedTask, read_examples
-from zerodrift.task import blank_rows, encode_prompts, read_dataset, training_part, usable_rows
+from zerodrift.task import (
+    blank_rows,
+    encode_prompts,
+    memory_limit,
+    read_dataset,
+    training_part,
+    usable_rows,
+)
 from zerodrift.terminal import json_line
 
 
@@ -23,6 +31,9 @@ def plan(request: Request) -> None:
     if settings.method == "grpo":
         if toolbox := toolbox_of(request):
             observation = observation_length(toolbox, settings)
+            worker_bytes = Dialect(toolbox, model.require_tokenizer(), settings).worker_bytes
+            if (limit := memory_limit(settings).limit) is not None:
+                options = options | {"max_memory": max(1, limit - worker_bytes)}
         length = _longest_prompt(request, model, settings, toolbox)
     elif (source := request.arguments.get("dataset")) is not None:
         formatting_func = request.arguments.get("formatting_func")

@@ -13,8 +13,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
+from zerodrift.episodes.toolbox import Toolbox
 from zerodrift.errors import RunError
-from zerodrift.event_loop import EventLoop
 from zerodrift.relay import Relay
 from zerodrift.rewards.watchdog import Stopped, Watchdog
 from zerodrift.tracebacks import users_frames
@@ -32,11 +32,11 @@ class Raised:
 class Caller:
     """For one batch. A call that takes too long raises RunError; `who` is its subject."""
 
-    def __init__(self, relay: Relay, loop: EventLoop, timeout: float | None) -> None:
+    def __init__(self, relay: Relay, toolbox: Toolbox, timeout: float | None) -> None:
         self.cancelled = False
         self.interrupt: KeyboardInterrupt | None = None  # that broke into a plain function
         self._relay = relay
-        self._loop = loop
+        self._toolbox = toolbox
         self._timeout = timeout
         self._watchdog: Watchdog | None = None
 
@@ -52,14 +52,14 @@ class Caller:
         return await self.finish(who, result) if inspect.isawaitable(result) else result
 
     async def finish(self, who: str, awaitable: Awaitable[Any]) -> Any:
-        running = asyncio.wrap_future(self._loop.submit(_outcome(awaitable)))
+        running = asyncio.wrap_future(self._toolbox.loop.submit(_outcome(awaitable)))
         try:
             return await asyncio.wait_for(running, self._timeout)
         except asyncio.TimeoutError:
             raise RunError(self._too_late(who)) from None
 
     def _guard(self, who: str, function: Callable[[], Any]) -> Any:
-        watchdog = self._watchdog = Watchdog(self._timeout)
+        watchdog = self._watchdog = Watchdog(self._timeout, self._toolbox.lane)
         try:
             if not self.cancelled:
                 return watchdog.call(function)

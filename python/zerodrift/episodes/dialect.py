@@ -8,13 +8,14 @@ from zerodrift import worker
 from zerodrift.episodes.episode import Episode
 from zerodrift.episodes.toolbox import Toolbox
 from zerodrift.episodes.transcript import Message
-from zerodrift.memory import resident_bytes
+from zerodrift.memory import MIB, resident_bytes
 from zerodrift.options import Settings
 from zerodrift.terminal import notice
 from zerodrift.text import Tokenizer
 from zerodrift.text.turns import Turn
 
 LONGEST_RESULTS = 1 << 20  # characters from one turn's tools; more are not even encoded
+_WORKER_GROWTH = 32 * MIB
 
 
 class Dialect:
@@ -26,8 +27,8 @@ class Dialect:
         self._format = tokenizer.tool_format(variables) if toolbox.schemas else None
         if self._format is not None and not self._format.shows_schemas:
             notice("the chat template does not show the tools; describe them in the prompt")
-        # The process that runs transformers is needed for every turn.
-        self.worker_bytes = worker.call(resident_bytes)
+        # To come off `max_memory`: the process that runs transformers is needed for every turn.
+        self.worker_bytes = worker.call(resident_bytes) + _WORKER_GROWTH
 
     @property
     def stop_tokens(self) -> tuple[int, ...]:

@@ -12,7 +12,8 @@ from typing import Any
 
 from zerodrift.data.rows import excerpt
 from zerodrift.episodes.caller import Caller, Raised
-from zerodrift.episodes.toolbox import Function, Kind
+from zerodrift.episodes.inspection import Function
+from zerodrift.episodes.toolbox import Kind
 from zerodrift.episodes.transcript import Message, Transcript
 from zerodrift.errors import RunError
 from zerodrift.rewards.files import without_module_names
@@ -90,8 +91,12 @@ class Episode:
     def _text_of(self, name: str, result: Any) -> str:
         if isinstance(result, Raised):
             return str({"error": without_module_names(str(result.error))})
-        blocks = _joined_blocks(result, self._who(name))
-        return str(result) if blocks is None else blocks
+        if (blocks := _joined_blocks(result, self._who(name))) is not None:
+            return blocks
+        try:
+            return str(result)
+        except Exception as error:
+            raise RunError(f"str() of the result of {self._who(name)} {raised(error)}") from error
 
 
 def _joined_blocks(value: Any, who: str) -> str | None:

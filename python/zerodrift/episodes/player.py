@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import collections
 import contextlib
+import re
 from collections.abc import Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+>")
+
 
 class Player:
     """It has one batch at a time, whose environments stay as they ended until the next reset."""
@@ -48,6 +51,7 @@ class Player:
             for kind in toolbox.kinds.values()
             if kind.factory is not None
         }
+        toolbox.notice_unused_prompts(dataset)
         self._loop = EventLoop()
         self._caller: Caller | None = None
         self._rows: Sequence[int] = range(len(dataset))  # by the engine's number for them
@@ -64,7 +68,7 @@ class Player:
     def playing(self, relay: Relay, rows: Sequence[int] | None = None) -> Iterator[None]:
         """Surrounds the engine's call, on the engine's thread. `relay` runs the user's code."""
         timeout = self._settings["tool_timeout"] or None
-        caller = self._caller = Caller(relay, self._toolbox.loop, timeout)
+        caller = self._caller = Caller(relay, self._toolbox, timeout)
         self._rows = range(len(self._dataset)) if rows is None else rows
         self._failure = None
         try:
@@ -164,7 +168,8 @@ class Player:
     def _encode_prompts(self, episodes: Sequence[Episode], rows: Sequence[dict[str, Any]]) -> None:
         """Episodes that begin alike are encoded once."""
         keys = [(id(r), e.transcript.observation) for e, r in zip(episodes, rows, strict=True)]
-        chats = {}
+        tokenizer, chats = self._model.require_tokenizer(), {}
+        special_tokens = tokenizer.special_tokens.values()
         for key, episode, row in zip(keys, episodes, rows, strict=True):
             prompt = episode.transcript.prompt(row["prompt"])
             if not any(message.get("content") for message in prompt):
@@ -172,8 +177,11 @@ class Player:
                     f"{episode.place} has no prompt, and reset returned none; return one from "
                     "reset, or give the dataset a column 'prompt'"
                 )
-            chats[key] = prompt, episode.variables
-        encoded = self._model.require_tokenizer().encode_each(chats.values())
+            # As in a tool's result, text that spells a special token must not become it.
+            forges = any(token in episode.transcript.observation for token in special_tokens)
+            safely = {"sanitize_control_tokens": True} if forges else {}
+            chats[key] = prompt, {**episode.variables, **safely}
+        encoded = tokenizer.encode_each(chats.values())
         ids = dict(zip(chats, encoded, strict=True))
         for key, episode in zip(keys, episodes, strict=True):
             episode.ids, episode.prompt_length = list(ids[key]), len(ids[key])
@@ -205,6 +213,12 @@ class Player:
             self._notice("one of stop_strings ended an episode before its tool call was made")
             return []
         results = await episode.run_tools(self._caller, message["tool_calls"])
+        for result in results:
+            if _ADDRESS.search(result["content"]):
+                self._notice(
+                    f"the tool {result['name']} returned text with an object's address, which "
+                    "changes from run to run, and the weights with it"
+                )
         if (context := self._model.context_length) is not None:
             room = min(room, context - 1 - len(episode.ids))
         if (fed := self._dialect.write(episode, results, room)) is None:

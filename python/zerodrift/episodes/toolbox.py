@@ -5,20 +5,20 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import inspect
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import NoneType
 from typing import Any
 
 from zerodrift.data import Dataset
+from zerodrift.data.columns import PROMPT_NAMES, fold
+from zerodrift.episodes.inspection import Function, Schema, schemas_of, tool_methods
 from zerodrift.errors import InputError
 from zerodrift.event_loop import EventLoop
 from zerodrift.rewards.loading import fingerprint, load_function, name_of
+from zerodrift.rewards.watchdog import Lane, Watchdog
+from zerodrift.terminal import notice
 from zerodrift.tracebacks import raised
-
-Function = Callable[..., Any]
-Schema = dict[str, Any]
 
 ROUTING_COLUMN = "environment"  # names a row's factory, if there is a dict of them
 GROUP_SEED = "group_seed"
@@ -33,6 +33,7 @@ class Kind:
     methods: list[str]
     pool: list[Any]  # environments, which are made once and reset for each episode
     environment_type: Any
+    reset: inspect.Signature
 
 
 class Toolbox:
@@ -47,6 +48,7 @@ class Toolbox:
         self.has_environments = environment_factory is not None
         self.routes = isinstance(environment_factory, Mapping)
         self.loop = EventLoop()  # for async tools and rewards alike, which may share a client
+        self.lane = Lane()
         if self.routes and not environment_factory:
             raise InputError("environment_factory is an empty dict")
         factories = environment_factory if self.routes else {None: environment_factory}
@@ -54,26 +56,27 @@ class Toolbox:
 
     def _probe(self, given: Any) -> Kind:
         if not self.has_environments:
-            return Kind(None, _schemas(self.functions), [], [], NoneType)
+            return Kind(None, schemas_of(self.functions), [], [], NoneType, inspect.Signature())
         if not isinstance(given, str) and not callable(given):
             raise InputError(
                 "environment_factory must make a new environment each time that it is called; give "
                 f"a class or a function, not an instance of {type(given).__name__}"
             )
         factory = load_function(given, "environment_factory")
+        if inspect.iscoroutinefunction(factory):
+            raise InputError(
+                f"the environment_factory {name_of(factory)} is async; do that work in reset"
+            )
         try:
-            environment = factory()
+            environment = Watchdog(None, self.lane).call(factory)
         except (Exception, SystemExit) as error:
             raise InputError(
                 f"the environment_factory {name_of(factory)} {raised(error)}"
             ) from error
-        # Asking the instance for its members would evaluate its properties.
-        names = [name for name, _ in inspect.getmembers(type(environment), inspect.isfunction)]
-        if "reset" not in names:
-            raise InputError(f"the environment {type(environment).__name__} needs a method reset")
-        methods = [n for n in names if n not in ("reset", "get_reward") and not n.startswith("_")]
-        schemas = _schemas([*self.functions, *(getattr(environment, name) for name in methods)])
-        return Kind(factory, schemas, methods, [environment], type(environment))
+        methods = tool_methods(environment)
+        schemas = schemas_of([*self.functions, *(getattr(environment, name) for name in methods)])
+        reset = inspect.signature(environment.reset)
+        return Kind(factory, schemas, methods, [environment], type(environment), reset)
 
     @property
     def schemas(self) -> list[Schema]:
@@ -97,8 +100,7 @@ class Toolbox:
     def reset_keywords(self, kind: Kind, columns: Sequence[str]) -> list[str]:
         """The columns that its `reset` takes, and GROUP_SEED if it names that."""
         offered = [name for name in columns if not (self.routes and name == ROUTING_COLUMN)]
-        reset = kind.environment_type.reset
-        _, *parameters = inspect.signature(reset).parameters.values()
+        parameters = kind.reset.parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         for parameter in named:
             if parameter.default is parameter.empty and parameter.name not in (
@@ -113,6 +115,17 @@ class Toolbox:
         takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         return list(dict.fromkeys([*offered, *wanted])) if takes_all else wanted
 
+    def notice_unused_prompts(self, dataset: Dataset) -> None:
+        """Of a column that would be the prompt, were there no environment."""
+        first = dataset.rows[0]
+        named = {name for kind in self.kinds.values() for name in kind.reset.parameters}
+        for name in () if first["prompt"][-1].get("content") else first:
+            if name != "prompt" and fold(name) in PROMPT_NAMES and name not in named:
+                notice(
+                    f"the column {name!r} is not put in the prompt. Unless reset does that, set "
+                    "prompt_column."
+                )
+
     def check_routes(self, dataset: Dataset) -> None:
         for index, row in enumerate(dataset.rows if self.routes else ()):
             if (name := row.get(ROUTING_COLUMN)) not in list(self.kinds):
@@ -123,8 +136,11 @@ class Toolbox:
 
     def rewards(self) -> list[Function]:
         """One for each class that has `get_reward`."""
-        types = dict.fromkeys(kind.environment_type for kind in self.kinds.values())
-        return [_EnvironmentReward(one) for one in types if hasattr(one, "get_reward")]
+        by_type: dict[type, list[Kind]] = {}
+        for kind in self.kinds.values():
+            if hasattr(kind.environment_type, "get_reward"):
+                by_type.setdefault(kind.environment_type, []).append(kind)
+        return [_EnvironmentReward(one.__name__, kinds) for one, kinds in by_type.items()]
 
     def description(self) -> dict[str, str]:
         """For `run.json`."""
@@ -138,42 +154,21 @@ class Toolbox:
 
 
 class _EnvironmentReward:
-    """An environment's `get_reward` as a reward function. It abstains on those of other classes."""
+    """`get_reward` as a reward function. It abstains on the environments of other kinds."""
 
-    def __init__(self, environment_type: type) -> None:
-        self.__name__ = environment_type.__name__
-        self._type: Any = environment_type
+    def __init__(self, name: str, kinds: Sequence[Kind]) -> None:
+        self.__name__ = name
+        self._kinds = kinds
 
     def __call__(self, environments: Sequence[Any]) -> Any:
-        if inspect.iscoroutinefunction(self._type.get_reward):
-            return self._gather(environments)
-        return [one.get_reward() if type(one) is self._type else None for one in environments]
-
-    async def _gather(self, environments: Sequence[Any]) -> list[Any]:
-        async def reward(one: Any) -> Any:
-            return await one.get_reward() if type(one) is self._type else None
-
-        return list(await asyncio.gather(*map(reward, environments)))
+        own = {id(one) for kind in self._kinds for one in kind.pool}
+        rewards = [one.get_reward() if id(one) in own else None for one in environments]
+        return _gathered(rewards) if any(map(inspect.isawaitable, rewards)) else rewards
 
 
-def _schemas(tools: Sequence[Function]) -> list[Schema]:
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that it finds no PyTorch
-    from transformers.utils import get_json_schema
-
-    schemas: dict[str, Schema] = {}
-    for tool in tools:
-        try:
-            name, schema = tool.__name__, get_json_schema(tool)
-        except Exception as error:
-            hint = "; if this method is no tool, begin its name with _" * inspect.ismethod(tool)
-            raise InputError(
-                f"the tool {name_of(tool)} must be a function with type hints, and a docstring "
-                f"that describes each argument under 'Args:' ({error}){hint}"
-            ) from None
-        if name in schemas:
-            raise InputError(f"two tools have the name {name}")
-        schemas[name] = schema
-    return list(schemas.values())
+async def _gathered(rewards: Sequence[Any]) -> list[Any]:
+    waits = (one if inspect.isawaitable(one) else asyncio.sleep(0, one) for one in rewards)
+    return list(await asyncio.gather(*waits))
 
 
 def _class_fingerprint(environment_type: type) -> str:

@@ -17,7 +17,7 @@ from zerodrift.rewards.loading import RewardFunction, fingerprint, is_built_in, 
 from zerodrift.rewards.outputs import BatchLog, as_list, checked_rewards
 from zerodrift.rewards.signature import bind
 from zerodrift.rewards.tags import SpecialTags
-from zerodrift.rewards.watchdog import Stopped, Watchdog
+from zerodrift.rewards.watchdog import Lane, Stopped, Watchdog
 from zerodrift.tracebacks import raised, users_frames
 
 if TYPE_CHECKING:
@@ -57,6 +57,7 @@ class RewardRunner:
         self._toolbox = toolbox
         self._more_keywords = ["environments"] if has_environments else []
         self._loop = toolbox.loop if toolbox else EventLoop()
+        self._lane = toolbox.lane if toolbox else Lane()
         self._dataset = dataset
         self._tokenizer = tokenizer
         self._chat_template_kwargs = chat_template_kwargs
@@ -152,7 +153,7 @@ class RewardRunner:
 
     def _guard(self, name: str, call: Callable[[], Any]) -> Any:
         who = f"the reward function {name!r}"
-        watchdog = self._watchdog = Watchdog(self._timeout)
+        watchdog = self._watchdog = Watchdog(self._timeout, self._lane)
         try:
             if self._cancelled:  # between two functions, when there was no watchdog to tell
                 raise Stopped("cancelled", traceback.StackSummary())

@@ -7,12 +7,14 @@ import signal
 import sys
 import threading
 import traceback
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from types import FrameType
 from typing import Literal, TypeVar
 
 T = TypeVar("T")
+Job = Callable[[], None]
 Reason = Literal["deadline", "cancelled"]
 
 # SIGALRM belongs to math-verify and to users, and mpirun forwards SIGUSR1 and SIGUSR2.
@@ -30,10 +32,39 @@ class Stopped(Exception):
         self.stack = stack  # where the call was, innermost last
 
 
+class Lane:
+    """One thread for a series of calls, as an object may be bound to the thread that made it."""
+
+    def __init__(self) -> None:
+        self._current: tuple[threading.Thread, queue.SimpleQueue[Job | None]] | None = None
+
+    def start(self, job: Job) -> threading.Thread:
+        if self._current is None:
+            jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+            self._current = threading.Thread(target=_run_jobs, args=[jobs], daemon=True), jobs
+            self._current[0].start()
+            weakref.finalize(self, jobs.put, None)
+        self._current[1].put(job)
+        return self._current[0]
+
+    def abandon(self) -> None:
+        """Leaves the thread to a call that does not return."""
+        self._current = None
+
+
+def _run_jobs(jobs: "queue.SimpleQueue[Job | None]") -> None:
+    with contextlib.suppress(Interrupted):
+        while job := jobs.get():
+            job()
+            del job  # It may refer to the lane, which would then never end.
+
+
 class Watchdog:
     """Guards one call. `cancel` takes no lock, so any thread or signal handler may use it."""
 
-    def __init__(self, timeout: float | None) -> None:
+    def __init__(self, timeout: float | None, lane: Lane | None = None) -> None:
+        """The call runs in `lane`, unless it is made from the main thread."""
+        self._lane = lane or Lane()
         self._timeout = None if timeout is None else min(timeout, threading.TIMEOUT_MAX)
         self._events: queue.SimpleQueue[Reason | None] = queue.SimpleQueue()  # None: it ended
         self._reason: Reason | None = None
@@ -100,10 +131,10 @@ class Watchdog:
                     outcome.set_exception(error)
                 self._events.put(None)
 
-        worker = threading.Thread(target=work, daemon=True)
-        worker.start()
+        worker = self._lane.start(work)
         if self._wait():
             return outcome.result()
+        self._lane.abandon()
         assert worker.ident is not None
         frame = sys._current_frames().get(worker.ident)
         if (stack := _stack_within_call(frame)) is not None:
