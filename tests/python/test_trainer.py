@@ -220,7 +220,7 @@ def test_options_cannot_change_unnoticed_once_the_trainer_is_built(model, tmp_pa
     [
         ({"model": object()}, "model must be a hub id or a folder"),
         ({"quantization_config": object()}, "quantization_config is not supported"),
-        ({"tools": [print]}, "tools is not supported"),
+        ({"rollout_func": print}, "rollout_func is not supported"),
         ({"max_steps": 3}, "options go in GRPOConfig"),
         ({"args": {"max_steps": 3}}, "zerodrift's GRPOConfig"),
         ({"train_dataset": None}, "train_dataset is required"),
