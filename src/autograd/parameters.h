@@ -17,6 +17,7 @@ enum class Role : uint8_t {
   kFullMatrix,  // never narrowed to BF16
   kGain,
   kBias,
+  kVector,  // any other: it is held like a bias, but weight decay reaches it
 };
 
 // One matrix or vector. Each projection of each expert is a parameter of its own.
@@ -31,6 +32,10 @@ struct Parameter {
   int64_t layer = -1;    // or -1 outside the layers
   int64_t expert = -1;   // or -1 outside the routed experts
   int64_t experts = 0;   // how many its layer has, if it is a routed expert's
+  // Above 0 for the vector of a depthwise convolution, which holds every channel's first tap, then
+  // every channel's second. Files hold it as [channels, 1, taps].
+  int64_t taps = 0;
+  bool buffer = false;  // transformers does not count it among the parameters
 
   int64_t size() const { return rows * cols; }
   bool is_matrix() const { return role == Role::kMatrix || role == Role::kFullMatrix; }

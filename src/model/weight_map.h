@@ -15,6 +15,9 @@ namespace zerodrift {
 struct WeightRule {
   std::string parameter;
   std::string tensor;
+  // The tensor is [experts, inputs, outputs] instead, or [experts, outputs] for biases, and the
+  // parameters of one expert take its outputs in turn.
+  bool interleaved = false;
 };
 
 struct WeightMap {
