@@ -25,7 +25,7 @@ Json describe_plan(const Path& model_folder, const Options& options, int64_t pro
   for (const Parameter& parameter : engine.model.parameters()) {
     trained += parameter.trained ? parameter.size() : 0;
     if (parameter.adapter) continue;
-    parameters += parameter.size();
+    parameters += parameter.buffer ? 0 : parameter.size();
     slices += parameter.expert >= 0 ? 1 : 0;
   }
   const WorkLimits& limits = plan.limits;

@@ -40,15 +40,19 @@ std::vector<StoredTensor> adapter_tensors(const Model& model) {
   for (const Adapter& adapter : model.adapters().all()) {
     const std::string name = std::string(kPrefix) + wrapper_of(adapter, model.adapters().all());
     const int64_t copies = std::max<int64_t>(adapter.experts, 1);
-    const int64_t ranks = copies * parameters[adapter.a].rows;
-    int64_t outputs = 0;
-    for (const ParameterId id : adapter.b) outputs += parameters[id].rows;
+    const int64_t rank = parameters[adapter.a].rows;
+    const int64_t inputs = parameters[adapter.a].cols;
+    const int64_t ranks = copies * rank;
+    const int64_t width = parameters[adapter.b.front()].rows;
     // A is [experts, rank, inputs], but B is [outputs, rank, experts].
-    StoredTensor a{name + std::string(kA), {ranks, parameters[adapter.a].cols}};
-    StoredTensor b{name + std::string(kB), {outputs, ranks}, {}, copies};
+    StoredTensor a{name + std::string(kA), {ranks, inputs}};
+    StoredTensor b{name + std::string(kB), {std::ssize(adapter.b) * width, ranks}};
     for (ParameterId expert = 0; expert < copies; ++expert) {
-      a.parts.push_back(adapter.a + expert);
-      for (const ParameterId id : adapter.b) b.parts.push_back(id + expert);
+      a.parts.push_back({adapter.a + expert, rank, inputs, expert * rank * inputs});
+      for (int64_t i = 0; i < std::ssize(adapter.b); ++i) {
+        b.parts.push_back(
+            {adapter.b[i] + expert, width, rank, i * width * ranks + expert, ranks, copies});
+      }
     }
     tensors.insert(tensors.end(), {a, b});
   }

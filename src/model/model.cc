@@ -11,7 +11,8 @@ namespace {
 // transformers holds a layer's routed experts fused, in one module, whatever their files' layout.
 std::string experts_module(const ModelSpec& spec) {
   for (const WeightMap& map : spec.weight_maps) {
-    for (const auto& [parameter, tensor] : map.rules) {
+    for (const WeightRule& rule : map.rules) {
+      const std::string& tensor = rule.tensor;
       if (tensor.ends_with(".gate_up_proj")) return tensor.substr(0, tensor.rfind('.'));
     }
   }

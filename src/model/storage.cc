@@ -1,7 +1,6 @@
 #include "model/storage.h"
 
 #include <algorithm>
-#include <array>
 #include <map>
 #include <set>
 
@@ -38,52 +37,37 @@ const WeightMap& find_map(const Model& model, const TensorFiles& files) {
   return *std::ranges::max_element(model.spec().weight_maps, {}, found);
 }
 
-std::vector<float> transposed(std::span<const float> values, size_t rows) {
-  std::vector<float> result(values.size());
-  const size_t cols = values.size() / rows;
-  for (size_t row = 0; row < rows; ++row) {
-    for (size_t col = 0; col < cols; ++col) result[col * rows + row] = values[row * cols + col];
+// The tensor that holds the parameters `ids`, which are in the order of their experts.
+StoredTensor lay_out_tensor(const std::string& name, const Parameters& parameters,
+                            const std::vector<ParameterId>& ids, const WeightMap& map) {
+  const Parameter& first = parameters[ids.front()];
+  if (first.taps > 0) {
+    const int64_t channels = first.size() / first.taps;
+    return {
+        name, {channels, 1, first.taps}, {{ids.front(), first.taps, channels, 0, 1, first.taps}}};
   }
-  return result;
+  const bool stacked = map.stacks(first);
+  const int64_t per_expert = stacked ? std::ssize(ids) / first.experts : 1;
+  // A vector counts as a matrix with one input.
+  const int64_t outputs = first.is_matrix() ? first.rows : first.cols;
+  const int64_t inputs = first.size() / outputs;
+  StoredTensor tensor{name, {per_expert * outputs}};
+  const bool interleaved = map.interleaves(first);
+  if (first.is_matrix()) {
+    tensor.shape.insert(interleaved ? tensor.shape.begin() : tensor.shape.end(), inputs);
+  }
+  if (stacked) tensor.shape.insert(tensor.shape.begin(), first.experts);
+  for (int64_t i = 0; i < std::ssize(ids); ++i) {
+    const int64_t turn = i % per_expert;
+    tensor.parts.push_back(interleaved ? ParameterView{ids[i], outputs, inputs,
+                                                       (i - turn) * first.size() + turn, per_expert,
+                                                       per_expert * outputs}
+                                       : ParameterView{ids[i], outputs, inputs, i * first.size()});
+  }
+  return tensor;
 }
 
 }  // namespace
-
-std::vector<float> StoredTensor::join(
-    const std::function<void(ParameterId, std::span<float>)>& part) const {
-  std::vector<float> values(element_count(shape));
-  const size_t size = values.size() / parts.size();
-  for (size_t i = 0; i < parts.size(); ++i)
-    part(parts[i], std::span(values).subspan(i * size, size));
-  if (strands > 1) return transposed(values, strands);
-  return values;
-}
-
-void StoredTensor::split(
-    std::span<const float> values,
-    const std::function<void(ParameterId, std::span<const float>)>& part) const {
-  std::vector<float> in_order;
-  if (strands > 1) values = in_order = transposed(values, values.size() / strands);
-  const size_t size = values.size() / parts.size();
-  for (size_t i = 0; i < parts.size(); ++i) part(parts[i], values.subspan(i * size, size));
-}
-
-void StoredTensor::check_in(const TensorFiles& files, const char* authority) const {
-  const std::string folder = files.folder().string();
-  if (!files.contains(name)) fail("{}: the tensor {} is missing", folder, name);
-  if (const Shape& found = files.entries().at(name).shape; found != shape) {
-    fail("{}: the tensor {} has shape {}, but {} implies {}", folder, name, format_shape(found),
-         authority, format_shape(shape));
-  }
-}
-
-void read_finite(const TensorFiles& files, const std::string& name, int64_t first,
-                 std::span<float> out) {
-  files.read(name, first, out);
-  int64_t bad = 0;
-  for (const float value : out) bad += std::isfinite(value) ? 0 : 1;
-  if (bad > 0) fail("{}: the tensor {} holds NaN or infinity", files.folder().string(), name);
-}
 
 Storage::Storage(const Model& model) : model_(&model) { lay_out(model.spec().weight_maps.front()); }
 
@@ -108,14 +92,10 @@ void Storage::lay_out(const WeightMap& map) {
     std::stable_sort(parts.begin(), parts.end(), [&](ParameterId a, ParameterId b) {
       return parameters[a].expert < parameters[b].expert;
     });
-    const Parameter& first = parameters[parts.front()];
-    Shape shape = first.is_matrix() ? Shape{first.rows, first.cols} : Shape{first.cols};
-    if (map.stacks(first))
-      shape = {first.experts, first.rows * std::ssize(parts) / first.experts, first.cols};
-    for (int64_t i = 0; i < std::ssize(parts); ++i) {
-      places_[parts[i]] = {tensors_.size(), i * first.size()};
+    tensors_.push_back(lay_out_tensor(name, parameters, parts, map));
+    for (const ParameterView& view : tensors_.back().parts) {
+      places_[view.id] = {tensors_.size() - 1, view};
     }
-    tensors_.push_back({name, shape, parts});
   }
 }
 
@@ -153,22 +133,15 @@ std::vector<TensorToWrite> Storage::carried_tensors(const TensorFiles& files) co
 
 void Storage::read(const TensorFiles& files, ParameterId id, int64_t first,
                    std::span<float> out) const {
-  read_finite(files, name_of(id), places_[id].offset + first, out);
+  places_[id].view.read(files, name_of(id), first, out);
 }
 
 std::vector<TensorToWrite> Storage::to_write(const Source& source, bool bfloat16) const {
   const Parameters& parameters = model_->parameters();
   std::vector<TensorToWrite> tensors;
   for (const StoredTensor& tensor : tensors_) {
-    const auto produce = [source, &parameters, &tensor](const auto& emit) {
-      for (const ParameterId id : tensor.parts) {
-        for_pieces(parameters[id].size(), [&](Range range, std::span<float> values) {
-          source(id, range.begin, values);
-          emit(values);
-        });
-      }
-    };
-    const bool narrowed = bfloat16 && parameters[tensor.parts.front()].role == Role::kMatrix;
+    const auto produce = [source, &tensor](const auto& emit) { tensor.stream(source, emit); };
+    const bool narrowed = bfloat16 && parameters[tensor.parts.front().id].role == Role::kMatrix;
     tensors.push_back({tensor.name, tensor.shape, narrowed, produce});
   }
   return tensors;
@@ -181,8 +154,8 @@ std::vector<bool> stored_in_bfloat16(const Model& model, const Path& folder) {
     const TensorFiles files(folder, "model");
     const Storage storage(model, files);
     for (const StoredTensor& tensor : storage.tensors()) {
-      for (const ParameterId id : tensor.parts) {
-        narrow[id] = files.entries().at(storage.name_of(id)).dtype == "BF16";
+      for (const ParameterView& part : tensor.parts) {
+        narrow[part.id] = files.entries().at(storage.name_of(part.id)).dtype == "BF16";
       }
     }
   } catch (const InputError&) {  // loading reports it; a plan needs no weights
@@ -207,10 +180,12 @@ void create_model(const Path& folder, const std::string& config_text, int64_t se
   const Random random(seed, Purpose::kInitialisation);
   const auto initialise = [&](ParameterId id, int64_t first, std::span<float> out) {
     const Parameter& parameter = model.parameters()[id];
-    if (parameter.is_matrix() && !parameter.starts_at_zero) {
+    if (parameter.starts_at_zero) {
+      std::ranges::fill(out, 0.0F);
+    } else if (parameter.is_matrix() || parameter.taps > 0) {
       random.normal(id, first, model.spec().initial_deviation, out);
     } else {
-      std::fill(out.begin(), out.end(), parameter.role == Role::kGain ? 1.0F : 0.0F);
+      std::ranges::fill(out, parameter.role == Role::kGain ? 1.0F : 0.0F);
     }
   };
   make_folder(folder);

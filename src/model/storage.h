@@ -6,31 +6,10 @@
 #include <string>
 #include <vector>
 
-#include "io/safetensors.h"
 #include "model/model.h"
+#include "model/stored_tensor.h"
 
 namespace zerodrift {
-
-// A tensor in a file: these parameters, all of one size, one after another.
-struct StoredTensor {
-  std::string name;
-  Shape shape;
-  std::vector<ParameterId> parts;
-  // That sequence is cut into this many strands, and the file takes an element of each in turn.
-  int64_t strands = 1;
-
-  // The tensor's elements from its parts', and back.
-  std::vector<float> join(const std::function<void(ParameterId, std::span<float>)>& part) const;
-  void split(std::span<const float> values,
-             const std::function<void(ParameterId, std::span<const float>)>& part) const;
-
-  // Throws InputError unless `files` hold it in the shape that `authority` implies.
-  void check_in(const TensorFiles& files, const char* authority) const;
-};
-
-// Reads a tensor's elements from `first` on. Throws InputError if one is not finite.
-void read_finite(const TensorFiles& files, const std::string& name, int64_t first,
-                 std::span<float> out);
 
 // Adapters are not part of it; see adapter_files.h.
 class Storage {
@@ -47,8 +26,7 @@ class Storage {
   // Reads a parameter's elements from `first` on. Throws InputError if one is not finite.
   void read(const TensorFiles& files, ParameterId id, int64_t first, std::span<float> out) const;
 
-  // Fills its last argument with a parameter's elements, from the given one on.
-  using Source = std::function<void(ParameterId, int64_t, std::span<float>)>;
+  using Source = ParameterSource;
   // With `bfloat16`, everything is narrowed but what the model keeps in FP32 in that mode.
   std::vector<TensorToWrite> to_write(const Source& source, bool bfloat16) const;
   // The tensors of `files` that the weight map carries along.
@@ -57,7 +35,7 @@ class Storage {
  private:
   struct Place {
     size_t tensor = 0;
-    int64_t offset = 0;
+    ParameterView view;
   };
 
   void lay_out(const WeightMap& map);

@@ -33,6 +33,11 @@ bool WeightMap::stacks(const Parameter& parameter) const {
   return parameter.expert >= 0 && rule != nullptr && rule->tensor.find("{}") == std::string::npos;
 }
 
+bool WeightMap::interleaves(const Parameter& parameter) const {
+  const WeightRule* rule = rule_for(*this, parameter);
+  return rule != nullptr && rule->interleaved;
+}
+
 bool WeightMap::derives(const std::string& tensor) const {
   return std::any_of(derived.begin(), derived.end(),
                      [&](const std::string& ending) { return tensor.ends_with(ending); });

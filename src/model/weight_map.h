@@ -33,6 +33,7 @@ struct WeightMap {
   std::string tensor_of(const Parameter& parameter) const;
   // Whether its tensor holds all the experts of its layer.
   bool stacks(const Parameter& parameter) const;
+  bool interleaves(const Parameter& parameter) const;
   bool derives(const std::string& tensor) const;
   bool carries(const std::string& tensor) const;
 };

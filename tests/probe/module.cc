@@ -17,7 +17,7 @@ nb::dict download(Device& device, const MasterWeights& master,
                   const std::function<Tensor(ParameterId)>& value) {
   nb::dict arrays;
   for (const StoredTensor& stored : master.editable()) {
-    if (!value(stored.parts.front())) continue;
+    if (!value(stored.parts.front().id)) continue;
     const auto part = [&](ParameterId id, std::span<float> out) {
       device.download(value(id), out);
     };
