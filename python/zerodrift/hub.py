@@ -31,6 +31,7 @@ TOKENIZER_FILES = [
 ]
 _SMALL_FILES = [
     *TOKENIZER_FILES,
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
     *("config.json", "generation_config.json", "adapter_config.json", "base_model.json"),
     "adapter_model.safetensors",  # Its tensors say what is adapted, so a plan needs it too.
 ]

@@ -30,7 +30,8 @@ class Model:
     folder: Path
     tokenizer: Tokenizer | None
     options: dict[str, Any]
-    config: dict[str, Any]  # config.json, unchecked: if it is at fault, the engine will say so
+    # config.json, or a wrapper's text_config. Unchecked: if it is at fault, the engine will say so.
+    config: dict[str, Any]
 
     @classmethod
     def find(
@@ -57,7 +58,7 @@ class Model:
         base = find_base(folder, settings["base_model"], weights=weights)
         if base is not None:
             options["base_model"] = str(base)
-        config = read_object((base or folder) / "config.json")
+        config = _text_config(read_object((base or folder) / "config.json"))
         _refuse_remote_code(base or folder, tokenizer_folder or folder, settings)
         if base or options.get("lora_r"):
             _warn_of_two_rope_blocks(config)
@@ -178,6 +179,14 @@ def find_base(folder: Path, name: str | None, *, weights: bool = True) -> Path |
         raise InputError(
             f"the adapter {folder} needs its base, but {error}; set base_model"
         ) from None
+
+
+def _text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal wrapper describes its language model in a section of its own."""
+    section = config.get("text_config")
+    if not isinstance(section, dict):
+        return config
+    return {"model_type": f"{config.get('model_type')}_text", **section}
 
 
 def _positive(value: object) -> int | None:

@@ -20,10 +20,11 @@ namespace fs = std::filesystem;
 // The format's own limit.
 constexpr int64_t kMaxHeaderBytes = 100'000'000;
 
-// 0 for a type that we do not read.
+// 0 for a type that we at most copy.
 int64_t element_bytes(const std::string& dtype) {
   if (dtype == "F32") return 4;
-  return dtype == "BF16" || dtype == "F16" ? 2 : 0;
+  if (dtype == "BF16" || dtype == "F16") return 2;
+  return dtype == "F8_E4M3" || dtype == "F8_E8M0" || dtype == "U8" ? 1 : 0;
 }
 
 bool is_sizes(const Json& value) {
@@ -57,7 +58,40 @@ std::pair<Json, int64_t> read_header(const File& file) {
 }
 
 int64_t byte_count(const TensorToWrite& tensor) {
+  if (tensor.original != nullptr) return tensor.original->bytes;
   return element_count(tensor.shape) * (tensor.bfloat16 ? 2 : 4);
+}
+
+std::string dtype_of(const TensorToWrite& tensor) {
+  if (tensor.original != nullptr) return tensor.original->dtype;
+  return tensor.bfloat16 ? "BF16" : "F32";
+}
+
+// Calls body(offset, bytes) on each piece of a tensor's bytes.
+void for_bytes(const TensorFiles::Entry& entry,
+               const std::function<void(int64_t, std::span<const std::byte>)>& body) {
+  std::vector<std::byte> bytes;
+  for (int64_t done = 0; done < entry.bytes; done += std::ssize(bytes)) {
+    bytes.resize(std::min(4 * kMiB, entry.bytes - done));
+    entry.file->read(entry.offset + done, bytes);
+    body(done, bytes);
+  }
+}
+
+void write_data(File& file, const TensorToWrite& tensor) {
+  if (tensor.original != nullptr) {
+    return for_bytes(*tensor.original, [&](int64_t, auto bytes) { file.write(bytes); });
+  }
+  std::vector<uint16_t> narrow;
+  int64_t written = 0;
+  tensor.produce([&](std::span<const float> values) {
+    written += std::ssize(values);
+    if (!tensor.bfloat16) return file.write(std::as_bytes(values));
+    narrow.resize(values.size());
+    std::transform(values.begin(), values.end(), narrow.begin(), math::to_bfloat16);
+    file.write(std::as_bytes(std::span(narrow)));
+  });
+  ZD_CHECK(written == element_count(tensor.shape));
 }
 
 std::string index_text(const TensorIndex& index) {
@@ -90,7 +124,7 @@ void write_shard(File& file, std::span<const TensorToWrite> tensors) {
   Json header = {{"__metadata__", {{"format", "pt"}}}};
   int64_t offset = 0;
   for (const TensorToWrite& tensor : tensors) {
-    header[tensor.name] = {{"dtype", tensor.bfloat16 ? "BF16" : "F32"},
+    header[tensor.name] = {{"dtype", dtype_of(tensor)},
                            {"shape", tensor.shape},
                            {"data_offsets", {offset, offset + byte_count(tensor)}}};
     offset += byte_count(tensor);
@@ -102,17 +136,8 @@ void write_shard(File& file, std::span<const TensorToWrite> tensors) {
   file.write(text);
 
   Activity writing("writing", std::ssize(tensors), "tensors");
-  std::vector<uint16_t> narrow;
   for (const TensorToWrite& tensor : tensors) {
-    int64_t written = 0;
-    tensor.produce([&](std::span<const float> values) {
-      written += std::ssize(values);
-      if (!tensor.bfloat16) return file.write(std::as_bytes(values));
-      narrow.resize(values.size());
-      std::transform(values.begin(), values.end(), narrow.begin(), math::to_bfloat16);
-      file.write(std::as_bytes(std::span(narrow)));
-    });
-    ZD_CHECK(written == element_count(tensor.shape));
+    write_data(file, tensor);
     writing.advance();
   }
 }
@@ -174,7 +199,8 @@ void TensorFiles::add_file(const Path& path) {
     if (name == "__metadata__") continue;
     if (!is_entry(info)) fail("{}: the header's entry for {} is malformed", path.string(), name);
     const Range bytes{info["data_offsets"][0], info["data_offsets"][1]};
-    const Entry entry{file, info["dtype"], info["shape"].get<Shape>(), start + bytes.begin};
+    const Entry entry{file, info["dtype"], info["shape"].get<Shape>(), start + bytes.begin,
+                      bytes.size()};
     const int64_t width = element_bytes(entry.dtype);
     if (bytes.size() < 0 || (width != 0 && bytes.size() != element_count(entry.shape) * width)) {
       fail("{}: the tensor {} is {} {} but has {} bytes", path.string(), name, entry.dtype,
@@ -201,7 +227,7 @@ void TensorFiles::add_file(const Path& path) {
 void TensorFiles::read(const std::string& name, int64_t first, std::span<float> out) const {
   const Entry& entry = entries_.at(name);
   const int64_t width = element_bytes(entry.dtype);
-  if (width == 0) {
+  if (width < 2) {
     fail("{}: the tensor {} is {}; only F32, BF16 and F16 are supported",
          entry.file->path().string(), name, entry.dtype);
   }
@@ -218,10 +244,21 @@ void TensorFiles::read(const std::string& name, int64_t first, std::span<float> 
 
 bool same_tensor(const TensorFiles& files, const std::string& name, const TensorFiles& other_files,
                  const std::string& other_name) {
-  const Shape& shape = files.entries().at(name).shape;
-  bool same =
-      other_files.contains(other_name) && other_files.entries().at(other_name).shape == shape;
-  for_pieces(element_count(shape), [&](Range range, std::span<float> values) {
+  const TensorFiles::Entry& entry = files.entries().at(name);
+  if (!other_files.contains(other_name)) return false;
+  const TensorFiles::Entry& other = other_files.entries().at(other_name);
+  if (other.shape != entry.shape) return false;
+  bool same = true;
+  if (other.dtype == entry.dtype) {  // which may be one that cannot be widened
+    if (other.bytes != entry.bytes) return false;
+    for_bytes(entry, [&](int64_t offset, std::span<const std::byte> bytes) {
+      std::vector<std::byte> others(bytes.size());
+      other.file->read(other.offset + offset, others);
+      same = same && std::memcmp(bytes.data(), others.data(), bytes.size()) == 0;
+    });
+    return same;
+  }
+  for_pieces(element_count(entry.shape), [&](Range range, std::span<float> values) {
     if (!same) return;
     std::vector<float> others(values.size());
     files.read(name, range.begin, values);

@@ -30,6 +30,7 @@ class TensorFiles {
     std::string dtype;  // such as "F32"
     Shape shape;
     int64_t offset = 0;
+    int64_t bytes = 0;
   };
 
   TensorFiles(const Path& folder, const std::string& name);
@@ -58,6 +59,9 @@ struct TensorToWrite {
   bool bfloat16 = false;
   // Passes the elements to its argument, in order and in pieces of any size.
   std::function<void(const std::function<void(std::span<const float>)>&)> produce;
+  // If it is set, the tensor is a copy of this one, with its dtype and its bytes, and nothing is
+  // produced.
+  const TensorFiles::Entry* original = nullptr;
 };
 
 struct TensorIndexEntry {

@@ -18,8 +18,18 @@ bool names_module(const std::string& end, const std::string& module) {
   return module == end || module.ends_with("." + end);
 }
 
-Adapters::Adapters(AdapterSpec spec, std::string experts_module)
-    : spec_(std::move(spec)), experts_module_(std::move(experts_module)) {
+std::string unwrapped(const std::string& module) {
+  for (const std::string_view prefix :
+       {"model.language_model.", "language_model.model.", "language_model."}) {
+    if (module.starts_with(prefix)) return "model." + module.substr(prefix.size());
+  }
+  return module;
+}
+
+Adapters::Adapters(AdapterSpec spec, std::string experts_module, bool targets_reach_experts)
+    : spec_(std::move(spec)),
+      experts_module_(std::move(experts_module)),
+      targets_reach_experts_(targets_reach_experts || spec_.targets.empty()) {
   if (spec_.targets.empty()) spec_.targets = {kEveryProjection};
 }
 
@@ -27,21 +37,22 @@ std::string Adapters::experts_module(int64_t layer) const {
   return fmt::format("model.layers.{}.{}", layer, experts_module_);
 }
 
-bool Adapters::is_target(const std::string& module) {
+bool Adapters::is_target(const std::string& module, bool routed) {
   bool found = false;
   for (const std::string& target : spec_.targets) {
-    if (target != kEveryProjection && !names_module(target, module)) continue;
+    if (target != kEveryProjection && !names_module(unwrapped(target), module)) continue;
     matched_.insert(target);
-    found = true;
+    const bool names_experts = target == "gate_up_proj" || target.find('.') != std::string::npos;
+    (!routed || targets_reach_experts_ || names_experts ? found : passed_over_) = true;
   }
   return found;
 }
 
 bool Adapters::wants(const std::string& module, const std::vector<std::string>& parts) {
   candidates_.push_back(module);
-  const bool whole = is_target(module);
+  const bool whole = is_target(module, !parts.empty());
   const auto named = std::count_if(parts.begin(), parts.end(),
-                                   [&](const std::string& part) { return is_target(part); });
+                                   [&](const std::string& part) { return is_target(part, true); });
   if (!whole && named > 0 && named < std::ssize(parts)) {
     fail(
         "lora_target_modules names only one of gate_proj and up_proj, but routed experts adapt "
@@ -63,6 +74,16 @@ void Adapters::check_targets() const {
     fail("lora_target_modules holds '{}', but this model's projections are {}", target,
          format_list(std::vector(names.begin(), names.end())));
   }
+  if (all_.empty()) {
+    fail(
+        "lora_target_modules names only routed experts, which this architecture calls "
+        "experts.gate_up_proj and experts.down_proj");
+  }
+}
+
+bool Adapters::passed_over_experts() const {
+  return passed_over_ &&
+         std::ranges::none_of(all_, [](const Adapter& adapter) { return adapter.experts > 0; });
 }
 
 std::vector<float> initial_values(const Parameter& parameter, int64_t seed) {

@@ -138,12 +138,13 @@ void check_agreement(const Model& model, const Options& options) {
 }
 
 // A module's name within its layer, if that names adapted modules only; or else its whole name.
-std::string shortest_name(const std::string& module, const std::vector<std::string>& unadapted) {
+std::string shortest_name(const Model& model, const std::string& module,
+                          const std::vector<std::string>& unadapted) {
   const std::string end = module.substr(module.find('.', std::strlen("model.layers.")) + 1);
   const bool exact =
       std::none_of(unadapted.begin(), unadapted.end(),
                    [&](const std::string& other) { return names_module(end, other); });
-  return exact ? end : module;
+  return exact ? end : peft_name(model, module);
 }
 
 }  // namespace
@@ -176,25 +177,29 @@ void write_adapter_config(const Path& folder, const Model& model, const Digest& 
   std::set<std::string> modules;
   std::set<std::string> tensors;
   for (const Adapter& adapter : model.adapters().all()) {
-    (adapter.experts > 0 ? tensors : modules).insert(shortest_name(adapter.module, unadapted));
+    (adapter.experts > 0 ? tensors : modules)
+        .insert(shortest_name(model, adapter.module, unadapted));
   }
   const auto [base_name, revision] = public_name(spec.base);
   Json record = {{"weights_digest", base.hex()}};
   if (!revision.is_null()) record["folder"] = spec.base.string();
   write_json(folder / kBaseFile, record);
-  write_json(folder / kConfigFile,
-             {{"peft_type", "LORA"},
-              {"task_type", "CAUSAL_LM"},
-              {"base_model_name_or_path", base_name},
-              {"revision", revision},
-              {"r", spec.rank},
-              {"lora_alpha", spec.alpha},
-              {"lora_dropout", 0.0},
-              {"bias", "none"},
-              {"target_modules", modules},
-              {"target_parameters", tensors.empty() ? Json() : Json(tensors)},
-              {"rank_pattern", fused_pattern(spec.fused_multiple, 2 * spec.rank)},
-              {"alpha_pattern", fused_pattern(spec.fused_multiple, 2 * spec.alpha)}});
+  Json config = {{"peft_type", "LORA"},
+                 {"task_type", "CAUSAL_LM"},
+                 {"base_model_name_or_path", base_name},
+                 {"revision", revision},
+                 {"r", spec.rank},
+                 {"lora_alpha", spec.alpha},
+                 {"lora_dropout", 0.0},
+                 {"bias", "none"},
+                 {"target_modules", modules},
+                 {"target_parameters", tensors.empty() ? Json() : Json(tensors)},
+                 {"rank_pattern", fused_pattern(spec.fused_multiple, 2 * spec.rank)},
+                 {"alpha_pattern", fused_pattern(spec.fused_multiple, 2 * spec.alpha)}};
+  if (const std::string& lookalikes = model.spec().peft.lookalikes; !lookalikes.empty()) {
+    config["exclude_modules"] = lookalikes;
+  }
+  write_json(folder / kConfigFile, config);
 }
 
 void check_adapter_base(const Path& folder, const Model& model, const Digest& base) {

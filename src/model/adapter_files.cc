@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
 #include <utility>
 
 #include "base/text.h"
@@ -26,6 +25,40 @@ std::string wrapper_of(const Adapter& adapter, const std::vector<Adapter>& all) 
   return wrapped ? experts + std::string(kInner) : experts;
 }
 
+// The tensor's name with our name for its module.
+std::string unwrapped_tensor(const std::string& name) {
+  if (!name.starts_with(kPrefix)) return name;
+  return std::string(kPrefix) + unwrapped(name.substr(kPrefix.size()));
+}
+
+// PEFT's targets reach into a wrapper's vision tower as well. Training on text leaves the B of
+// those adapters at zero, so they do nothing.
+bool is_idle_vision_factor(const TensorFiles& files, const std::string& name) {
+  const auto within = [&](const char* part) { return name.find(part) != std::string::npos; };
+  if (!within(".visual.") && !within(".vision_tower.")) return false;
+  if (!name.ends_with(kA) && !name.ends_with(kB)) return false;
+  const std::string b = name.substr(0, name.size() - kB.size()) + std::string(kB);
+  if (!files.contains(b)) return false;
+  bool idle = true;
+  for_pieces(element_count(files.entries().at(b).shape), [&](Range range, std::span<float> values) {
+    files.read(b, range.begin, values);
+    idle = idle && std::ranges::all_of(values, [](float value) { return value == 0; });
+  });
+  return idle;
+}
+
+// The names in the files of the tensors that matter, by their unwrapped names.
+std::map<std::string, std::string> names_in(const TensorFiles& files) {
+  std::map<std::string, std::string> names;
+  for (const auto& [name, entry] : files.entries()) {
+    if (is_idle_vision_factor(files, name)) continue;
+    if (const auto [other, added] = names.emplace(unwrapped_tensor(name), name); !added) {
+      fail("{}: {} and {} are one tensor", files.folder().string(), other->second, name);
+    }
+  }
+  return names;
+}
+
 std::vector<float> whole(const Model& model, const Storage::Source& source, ParameterId id) {
   std::vector<float> values(model.parameters()[id].size());
   source(id, 0, values);
@@ -34,24 +67,34 @@ std::vector<float> whole(const Model& model, const Storage::Source& source, Para
 
 }  // namespace
 
+std::string peft_name(const Model& model, const std::string& module) {
+  return model.spec().peft.decoder + module.substr(module.find('.') + 1);
+}
+
 std::vector<StoredTensor> adapter_tensors(const Model& model) {
   const Parameters& parameters = model.parameters();
   std::vector<StoredTensor> tensors;
   for (const Adapter& adapter : model.adapters().all()) {
-    const std::string name = std::string(kPrefix) + wrapper_of(adapter, model.adapters().all());
+    const std::string name =
+        std::string(kPrefix) + peft_name(model, wrapper_of(adapter, model.adapters().all()));
     const int64_t copies = std::max<int64_t>(adapter.experts, 1);
     const int64_t rank = parameters[adapter.a].rows;
     const int64_t inputs = parameters[adapter.a].cols;
     const int64_t ranks = copies * rank;
     const int64_t width = parameters[adapter.b.front()].rows;
+    const int64_t outputs = std::ssize(adapter.b);
+    // B's rows are in the order of the outputs of transformers' tensor.
+    const bool in_turn =
+        model.spec().weight_maps.front().interleaves(parameters[adapter.weights[0]]);
     // A is [experts, rank, inputs], but B is [outputs, rank, experts].
     StoredTensor a{name + std::string(kA), {ranks, inputs}};
-    StoredTensor b{name + std::string(kB), {std::ssize(adapter.b) * width, ranks}};
+    StoredTensor b{name + std::string(kB), {outputs * width, ranks}};
     for (ParameterId expert = 0; expert < copies; ++expert) {
       a.parts.push_back({adapter.a + expert, rank, inputs, expert * rank * inputs});
-      for (int64_t i = 0; i < std::ssize(adapter.b); ++i) {
-        b.parts.push_back(
-            {adapter.b[i] + expert, width, rank, i * width * ranks + expert, ranks, copies});
+      for (int64_t i = 0; i < outputs; ++i) {
+        const int64_t first_row = in_turn ? i : i * width;
+        b.parts.push_back({adapter.b[i] + expert, width, rank, first_row * ranks + expert,
+                           in_turn ? outputs * ranks : ranks, copies});
       }
     }
     tensors.insert(tensors.end(), {a, b});
@@ -61,15 +104,16 @@ std::vector<StoredTensor> adapter_tensors(const Model& model) {
 
 std::vector<std::string> adapted_modules(const TensorFiles& files,
                                          const std::string& lone_expert_projection) {
+  const std::map<std::string, std::string> names = names_in(files);
   std::vector<std::string> modules;
-  for (const auto& [name, entry] : files.entries()) {
+  for (const auto& [name, stored] : names) {
     if (!name.starts_with(kPrefix) || !name.ends_with(kA)) continue;
     const std::string wrapper = name.substr(0, name.size() - kA.size());
     std::string module = wrapper.substr(std::min(kPrefix.size(), wrapper.size()));
     if (module.ends_with(kInner)) {
       module.replace(module.size() - kInner.size(), kInner.size(), ".gate_up_proj");
     } else if (module.ends_with(".experts")) {
-      const bool outer = files.contains(fmt::format("{}{}{}", wrapper, kInner, kA));
+      const bool outer = names.contains(fmt::format("{}{}{}", wrapper, kInner, kA));
       module += "." + (outer ? "down_proj" : lone_expert_projection);
     }
     modules.push_back(module);
@@ -82,20 +126,24 @@ void read_adapter_weights(const Model& model, const Path& folder,
                           const std::function<void(ParameterId, std::span<const float>)>& sink) {
   const TensorFiles files(folder, kAdapterWeights);
   const std::vector<StoredTensor> tensors = adapter_tensors(model);
-  std::set<std::string> expected;
+  std::map<std::string, std::string> unclaimed = names_in(files);
+  std::vector<std::string> names;  // like `tensors`
   for (const StoredTensor& tensor : tensors) {
-    expected.insert(tensor.name);
-    tensor.check_in(files, "adapter_config.json with its base");
+    const auto found = unclaimed.extract(unwrapped_tensor(tensor.name));
+    if (!found) fail("{}: the tensor {} is missing", folder.string(), tensor.name);
+    const std::string& name = names.emplace_back(found.mapped());
+    check_shape(files, name, files.entries().at(name).shape, tensor.shape,
+                "adapter_config.json with its base");
   }
-  for (const auto& [name, entry] : files.entries()) {
-    if (!expected.contains(name)) {
-      fail("{}: the tensor {} is not part of a plain LoRA adapter", folder.string(), name);
-    }
+  if (!unclaimed.empty()) {
+    fail("{}: the tensor {} is not part of a plain LoRA adapter", folder.string(),
+         unclaimed.begin()->second);
   }
-  for (const StoredTensor& tensor : tensors) {
-    std::vector<float> values(element_count(tensor.shape));
-    read_finite(files, tensor.name, 0, values);
-    tensor.split(values, sink);
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    std::vector<float> values(element_count(tensors[i].shape));
+    files.read(names[i], 0, values);
+    check_finite(files, names[i], values);
+    tensors[i].split(values, sink);
   }
 }
 

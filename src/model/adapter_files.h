@@ -12,6 +12,10 @@ namespace zerodrift {
 
 inline constexpr const char* kAdapterWeights = "adapter_model";
 
+// What PEFT calls a module of the decoder. Under a wrapper, that is its name in the class that TRL
+// trains, which vLLM reads too.
+std::string peft_name(const Model& model, const std::string& module);
+
 // Empty for a model without adapters.
 std::vector<StoredTensor> adapter_tensors(const Model& model);
 

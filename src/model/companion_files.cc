@@ -13,6 +13,8 @@ namespace fs = std::filesystem;
 
 constexpr const char* kGenerationConfig = "generation_config.json";
 constexpr const char* kNamedTemplates = "additional_chat_templates";
+constexpr std::array kProcessorFiles = {"preprocessor_config.json", "processor_config.json",
+                                        "video_preprocessor_config.json"};
 
 // The paths, within `folder`, of the files that it has for a tokenizer.
 std::vector<Path> tokenizer_files(const Path& folder) {
@@ -43,10 +45,13 @@ CompanionFiles::CompanionFiles(const Path& model_folder) {
   Json ids = Json::object();
   if (const Path path = model_folder / "config.json"; fs::exists(path)) {
     const Json config = read_json(path);
-    for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
-      if (!config.value(key, Json()).is_null()) ids[key] = config[key];
+    // A wrapper's own ids override those of its text model.
+    for (const Json& part : {config.value("text_config", Json()), config}) {
+      for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
+        if (part.contains(key) && !part[key].is_null()) ids[key] = part[key];
+      }
     }
-    eos_tokens_ = eos_tokens_of(config, path.string());
+    eos_tokens_ = eos_tokens_of(ids, path.string());
   }
   token_ids_ = ids.dump();
   read_generation_config(model_folder);
@@ -62,6 +67,11 @@ void CompanionFiles::read_generation_config(const Path& folder) {
 }
 
 void CompanionFiles::prefer_tokenizer(const Path& folder) {
+  for (const char* name : kProcessorFiles) {
+    if (!fs::exists(folder / name)) continue;
+    processor_.erase(name);
+    processor_.try_emplace(name, folder / name, File::Mode::kRead);
+  }
   if (!fs::exists(folder / "tokenizer.json") && !fs::exists(folder / "tokenizer_config.json"))
     return;
   tokenizer_.clear();
@@ -93,6 +103,13 @@ void CompanionFiles::copy_to(const Path& folder, bool replaces_model) const {
     write_file(folder / kGenerationConfig, *text);
   } else if (replaces_model) {
     fs::remove(folder / kGenerationConfig);
+  }
+  for (const char* name : kProcessorFiles) {
+    if (processor_.contains(name)) {
+      copy_whole_file(processor_.at(name), folder / name);
+    } else if (replaces_model) {
+      fs::remove(folder / name);
+    }
   }
   for (const auto& [name, file] : tokenizer_) {
     make_folder((folder / name).parent_path());

@@ -17,7 +17,7 @@ class CompanionFiles {
  public:
   explicit CompanionFiles(const Path& model_folder);
 
-  // Takes the tokenizer from this folder instead, if it has one.
+  // Takes the tokenizer from this folder instead, if it has one, and likewise the processor.
   void prefer_tokenizer(const Path& folder);
   // Takes whichever of the tokenizer and the generation config this adapter's folder has.
   void prefer_adapter(const Path& folder);
@@ -37,6 +37,8 @@ class CompanionFiles {
   std::optional<std::string> generation_config_;
   std::set<int64_t> eos_tokens_;
   std::map<Path, File> tokenizer_;  // by path within the folder
+  // The settings for images and video, without which a multimodal model cannot be served.
+  std::map<Path, File> processor_;
 };
 
 }  // namespace zerodrift

@@ -1,8 +1,12 @@
 #include "model/exported_config.h"
 
 namespace zerodrift {
+namespace {
 
-Json exported_config(Json config) {
+constexpr const char* kTextConfig = "text_config";
+
+void mend(Json& config) {
+  if (!config.value("quantization_config", Json()).is_null()) config.erase("quantization_config");
   // Given both blocks, transformers drops rope_parameters whole, and looks for the theta in
   // rope_scaling and then at the top level.
   const Json parameters = config.value("rope_parameters", Json());
@@ -10,7 +14,37 @@ Json exported_config(Json config) {
       !parameters.value("rope_theta", Json()).is_null()) {
     config["rope_theta"] = parameters["rope_theta"];
   }
+}
+
+void set_own_dtype(Json& config, const Json& dtype) {
+  for (const char* key : {"dtype", "torch_dtype"}) {
+    if (dtype.is_null()) config.erase(key);
+    if (config.contains(key)) config[key] = dtype;
+  }
+}
+
+Json own_dtype(const Json& config) {
+  return config.is_object() ? config.value("dtype", config.value("torch_dtype", Json())) : Json();
+}
+
+}  // namespace
+
+Json exported_config(Json config) {
+  mend(config);
+  if (config.value(kTextConfig, Json()).is_object()) mend(config[kTextConfig]);
   return config;
+}
+
+void set_dtype(Json& config, const Json& dtype) {
+  set_own_dtype(config, dtype);
+  for (const char* part : {kTextConfig, "vision_config"}) {
+    if (config.value(part, Json()).is_object()) set_own_dtype(config[part], dtype);
+  }
+}
+
+bool declares_bfloat16(const Json& config) {
+  const Json own = own_dtype(config);
+  return (own.is_null() ? own_dtype(config.value(kTextConfig, Json())) : own) == "bfloat16";
 }
 
 }  // namespace zerodrift

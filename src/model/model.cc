@@ -27,13 +27,18 @@ Model::Model(const std::string& config_text, const std::string& source, const Ad
 Model::Model(std::string config_text, ModelSpec spec, const AdapterSpec& adapter)
     : config_text_(std::move(config_text)),
       spec_(std::move(spec)),
-      adapters_(adapter, experts_module(spec_)) {
+      adapters_(adapter, experts_module(spec_), spec_.peft.targets_reach_experts) {
   const Scope root(parameters_, adapter ? &adapters_ : nullptr);
   embedding_ = root.in("model").linear("embed_tokens", spec_.vocabulary, spec_.hidden).weight;
   network_ = spec_.build(spec_, root.in("model"));
   head_ = spec_.tied ? embedding_ : root.linear("lm_head", spec_.vocabulary, spec_.hidden).weight;
   if (!adapter) return;
   adapters_.check_targets();
+  if (adapters_.passed_over_experts()) {
+    spec_.notices.emplace_back(
+        "As in PEFT, these lora_target_modules leave this architecture's routed experts frozen. "
+        "To adapt them, add experts.gate_up_proj and experts.down_proj.");
+  }
   for (Parameter& parameter : parameters_) parameter.trained = parameter.adapter;
   lowest_trained_layer_ = parameters_[adapters_.all().front().a].layer;
 }

@@ -8,6 +8,8 @@
 #include <variant>
 #include <vector>
 
+#include "model/adapter.h"
+#include "model/quantization.h"
 #include "model/rope.h"
 #include "model/weight_map.h"
 #include "ops/attention.h"
@@ -64,6 +66,8 @@ struct ModelSpec {
   bool has_balance_loss = true;
   // The spellings that this family's files come in. A new model is saved in the first.
   std::vector<WeightMap> weight_maps = {{}};
+  Quantization quantization;
+  PeftTraits peft;
 
   float embedding_scale = 1;
   float residual_scale = 1;

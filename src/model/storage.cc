@@ -12,17 +12,22 @@
 namespace zerodrift {
 namespace {
 
-constexpr const char* kHeadName = "lm_head.weight";
+std::string head_name(const WeightMap& map) { return map.tensor_of({"lm_head.weight"}); }
+
+bool is_stored(const TensorFiles& files, const Model& model, const std::string& name) {
+  return EncodedTensor::is_in(files, name, model.spec().quantization);
+}
 
 // The name under which `files` hold a tensor. Like transformers, this finds it without the
 // decoder's prefix, as a bare decoder is saved, and a tied embedding under the name of the head.
 std::string name_in(const TensorFiles& files, const Model& model, const WeightMap& map,
                     const std::string& name) {
-  if (files.contains(name) || !name.starts_with(map.decoder)) return name;
-  if (std::string bare = name.substr(map.decoder.size()); files.contains(bare)) return bare;
+  if (is_stored(files, model, name) || !name.starts_with(map.decoder)) return name;
+  if (std::string bare = name.substr(map.decoder.size()); is_stored(files, model, bare))
+    return bare;
   const bool tied =
       model.spec().tied && name == map.tensor_of(model.parameters()[model.embedding()]);
-  return tied && files.contains(kHeadName) ? kHeadName : name;
+  return tied && files.contains(head_name(map)) ? head_name(map) : name;
 }
 
 // The family's spelling under which most tensors are found. One expert stands for all.
@@ -31,7 +36,7 @@ const WeightMap& find_map(const Model& model, const TensorFiles& files) {
     return std::count_if(
         model.parameters().begin(), model.parameters().end(), [&](const Parameter& parameter) {
           return parameter.expert <= 0 && !parameter.adapter &&
-                 files.contains(name_in(files, model, map, map.tensor_of(parameter)));
+                 is_stored(files, model, name_in(files, model, map, map.tensor_of(parameter)));
         });
   };
   return *std::ranges::max_element(model.spec().weight_maps, {}, found);
@@ -74,10 +79,7 @@ Storage::Storage(const Model& model) : model_(&model) { lay_out(model.spec().wei
 Storage::Storage(const Model& model, const TensorFiles& files) : model_(&model) {
   const WeightMap& map = find_map(model, files);
   lay_out(map);
-  for (const StoredTensor& tensor : tensors_) {
-    names_in_files_.push_back(name_in(files, model, map, tensor.name));
-    StoredTensor{names_in_files_.back(), tensor.shape}.check_in(files, "config.json");
-  }
+  for (const StoredTensor& tensor : tensors_) locate(files, map, tensor);
   sort_other_tensors(files, map);
 }
 
@@ -99,41 +101,73 @@ void Storage::lay_out(const WeightMap& map) {
   }
 }
 
+void Storage::locate(const TensorFiles& files, const WeightMap& map, const StoredTensor& tensor) {
+  const EncodedTensor& found = in_files_.emplace_back(
+      files, name_in(files, *model_, map, tensor.name), model_->spec().quantization);
+  Shape shape = tensor.shape;
+  // MXFP4's groups run along the inputs, so it stores interleaved experts without transposing them.
+  const Parameter& first = model_->parameters()[tensor.parts.front().id];
+  if (found.format() == Quantization::Format::kMxfp4 && first.is_matrix() &&
+      map.interleaves(first)) {
+    std::swap(shape[1], shape[2]);
+    for (ParameterView view : tensor.parts) {
+      const int64_t turn = view.offset % view.row_stride;
+      view.offset += turn * (view.cols - 1);
+      view.row_stride *= view.cols;
+      view.col_stride = 1;
+      places_[view.id].view = view;
+    }
+  }
+  check_shape(files, found.values(), found.shape(), shape, "config.json");
+}
+
 void Storage::sort_other_tensors(const TensorFiles& files, const WeightMap& map) {
   const std::string folder = files.folder().string();
-  const std::set<std::string> expected(names_in_files_.begin(), names_in_files_.end());
+  std::set<std::string> known;
+  for (const EncodedTensor& tensor : in_files_) known.insert({tensor.values(), tensor.scales()});
+  // In the order of their names, a tensor comes before its scales.
   for (const auto& [name, entry] : files.entries()) {
-    if (expected.contains(name) || map.derives(name)) continue;
+    if (known.contains(name)) continue;
     if (map.carries(name)) {
-      carried_.push_back(name);
-    } else if (name != kHeadName) {
+      known.insert(carried_.emplace_back(files, name, model_->spec().quantization).scales());
+    } else if (map.derives(name)) {
+      continue;
+    } else if (name != head_name(map)) {
       fail("{}: the tensor {} is not part of the {} model that config.json describes", folder, name,
            model_->spec().type);
-    } else if (const std::string& embedding = name_of(model_->embedding());
+    } else if (const std::string& embedding =
+                   in_files_[places_[model_->embedding()].tensor].values();
                !same_tensor(files, name, files, embedding)) {
       fail("{}: tie_word_embeddings is true, but {} differs from {}", folder, name, embedding);
     }
   }
 }
 
-std::vector<TensorToWrite> Storage::carried_tensors(const TensorFiles& files) const {
+std::vector<TensorToWrite> Storage::carried_tensors(const TensorFiles& files, bool bfloat16) const {
   std::vector<TensorToWrite> tensors;
-  for (const std::string& name : carried_) {
-    const TensorFiles::Entry& entry = files.entries().at(name);
-    const auto produce = [&files, &name, &entry](const auto& emit) {
-      for_pieces(element_count(entry.shape), [&](Range range, std::span<float> values) {
-        files.read(name, range.begin, values);
+  for (const EncodedTensor& tensor : carried_) {
+    TensorToWrite& saved = tensors.emplace_back(TensorToWrite{tensor.values(), tensor.shape()});
+    if (tensor.format() == Quantization::Format::kNone) {
+      saved.original = &files.entries().at(tensor.values());
+      continue;
+    }
+    saved.bfloat16 = bfloat16;
+    saved.produce = [&files, &tensor](const auto& emit) {
+      for_pieces(element_count(tensor.shape()), [&](Range range, std::span<float> values) {
+        tensor.read(files, range.begin, values);
         emit(values);
       });
     };
-    tensors.push_back({name, entry.shape, entry.dtype == "BF16", produce});
   }
   return tensors;
 }
 
 void Storage::read(const TensorFiles& files, ParameterId id, int64_t first,
                    std::span<float> out) const {
-  places_[id].view.read(files, name_of(id), first, out);
+  const EncodedTensor& tensor = in_files_[places_[id].tensor];
+  places_[id].view.read(
+      [&](int64_t from, std::span<float> values) { tensor.read(files, from, values); }, first, out);
+  check_finite(files, tensor.values(), out);
 }
 
 std::vector<TensorToWrite> Storage::to_write(const Source& source, bool bfloat16) const {
@@ -154,24 +188,27 @@ std::vector<bool> stored_in_bfloat16(const Model& model, const Path& folder) {
     const TensorFiles files(folder, "model");
     const Storage storage(model, files);
     for (const StoredTensor& tensor : storage.tensors()) {
-      for (const ParameterView& part : tensor.parts) {
-        narrow[part.id] = files.entries().at(storage.name_of(part.id)).dtype == "BF16";
-      }
+      for (const ParameterView& part : tensor.parts)
+        narrow[part.id] = storage.fits_bfloat16(part.id);
     }
   } catch (const InputError&) {  // loading reports it; a plan needs no weights
-    const Json config = Json::parse(model.config_text());
-    const bool all = config.value("dtype", config.value("torch_dtype", Json())) == "bfloat16";
-    for (size_t id = 0; id < narrow.size(); ++id) narrow[id] = all && !parameters[id].adapter;
+    const bool declared = declares_bfloat16(Json::parse(model.config_text()));
+    const Quantization::Format format = model.spec().quantization.format;
+    for (size_t id = 0; id < narrow.size(); ++id) {
+      // FP8 checkpoints quantise the layers' matrices, and MXFP4 ones those of the routed experts.
+      const Parameter& parameter = parameters[id];
+      const bool fp8 = format == Quantization::Format::kFp8 && parameter.layer >= 0;
+      const bool mxfp4 = format == Quantization::Format::kMxfp4 && parameter.expert >= 0;
+      narrow[id] = !parameter.adapter && !fp8 && (declared || mxfp4);
+    }
   }
   return narrow;
 }
 
 void write_config(const Path& folder, const Model& model, bool bfloat16) {
-  // transformers loads the weights in the dtype that the config names.
   Json config = exported_config(Json::parse(model.config_text()));
-  for (const char* key : {"dtype", "torch_dtype"}) {
-    if (config.contains(key)) config[key] = bfloat16 ? "bfloat16" : "float32";
-  }
+  // transformers loads the weights in the dtype that the config names.
+  set_dtype(config, bfloat16 ? "bfloat16" : "float32");
   write_json(folder / "config.json", config);
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "model/model.h"
+#include "model/quantization.h"
 #include "model/stored_tensor.h"
 
 namespace zerodrift {
@@ -20,8 +21,8 @@ class Storage {
   Storage(const Model& model, const TensorFiles& files);
 
   const std::vector<StoredTensor>& tensors() const { return tensors_; }
-  // The tensor of the files that holds the parameter.
-  const std::string& name_of(ParameterId id) const { return names_in_files_[places_[id].tensor]; }
+  // Whether the files hold only BF16 values for the parameter.
+  bool fits_bfloat16(ParameterId id) const { return in_files_[places_[id].tensor].fits_bfloat16(); }
 
   // Reads a parameter's elements from `first` on. Throws InputError if one is not finite.
   void read(const TensorFiles& files, ParameterId id, int64_t first, std::span<float> out) const;
@@ -29,31 +30,34 @@ class Storage {
   using Source = ParameterSource;
   // With `bfloat16`, everything is narrowed but what the model keeps in FP32 in that mode.
   std::vector<TensorToWrite> to_write(const Source& source, bool bfloat16) const;
-  // The tensors of `files` that the weight map carries along.
-  std::vector<TensorToWrite> carried_tensors(const TensorFiles& files) const;
+  // The tensors of `files` that the weight map carries along, byte for byte. A saved model has no
+  // quantization_config, so those that are quantised are widened instead, like any other matrix.
+  std::vector<TensorToWrite> carried_tensors(const TensorFiles& files, bool bfloat16) const;
 
  private:
   struct Place {
     size_t tensor = 0;
-    ParameterView view;
+    ParameterView view;  // of the tensor as the files encode it
   };
 
   void lay_out(const WeightMap& map);
+  // Finds the next of `tensors_` in the files, and checks its shape.
+  void locate(const TensorFiles& files, const WeightMap& map, const StoredTensor& tensor);
   // Throws InputError for a tensor that is no parameter's, unless the map explains it.
   void sort_other_tensors(const TensorFiles& files, const WeightMap& map);
 
   const Model* model_;
   std::vector<StoredTensor> tensors_;
-  std::vector<std::string> names_in_files_;  // like `tensors_`; empty for a new model
-  std::vector<std::string> carried_;
+  std::vector<EncodedTensor> in_files_;  // like `tensors_`; empty for a new model
+  std::vector<EncodedTensor> carried_;
   std::vector<Place> places_;  // by ParameterId
 };
 
-// By ParameterId, whether the model in `folder` stores the parameter in BF16. If its weights cannot
-// be read, config.json's dtype decides.
+// By ParameterId, whether the model in `folder` holds only BF16 values for the parameter. If its
+// weights cannot be read, config.json's dtype and quantisation decide.
 std::vector<bool> stored_in_bfloat16(const Model& model, const Path& folder);
 
-// Writes config.json, with its dtype set.
+// Writes config.json, with its dtype set and without quantisation.
 void write_config(const Path& folder, const Model& model, bool bfloat16);
 
 // Writes a model with seeded random weights.

@@ -23,9 +23,9 @@ void for_places(const ParameterView& view, Range range, const Visit& visit) {
 
 }  // namespace
 
-void ParameterView::read(const TensorFiles& files, const std::string& name, int64_t first,
-                         std::span<float> out) const {
-  if (contiguous()) return read_finite(files, name, offset + first, out);
+void ParameterView::read(const std::function<void(int64_t, std::span<float>)>& read_tensor,
+                         int64_t first, std::span<float> out) const {
+  if (contiguous()) return read_tensor(offset + first, out);
   // Each read takes the stretch of the file that holds one row or, if the file has the parameter
   // transposed, the wanted rows of one column.
   const Range wanted{first, first + std::ssize(out)};
@@ -35,7 +35,7 @@ void ParameterView::read(const TensorFiles& files, const std::string& name, int6
   const auto read_box = [&](Range box_rows, Range box_cols) {
     const int64_t start = at(box_rows.begin, box_cols.begin);
     stretch.resize(at(box_rows.end - 1, box_cols.end - 1) + 1 - start);
-    read_finite(files, name, start, stretch);
+    read_tensor(start, stretch);
     for (int64_t row = box_rows.begin; row < box_rows.end; ++row) {
       const Range own = wanted.shifted(-row * cols).within(box_cols);
       for (int64_t col = own.begin; col < own.end; ++col) {
@@ -108,20 +108,17 @@ void StoredTensor::stream(const ParameterSource& source,
   }
 }
 
-void StoredTensor::check_in(const TensorFiles& files, const char* authority) const {
-  const std::string folder = files.folder().string();
-  if (!files.contains(name)) fail("{}: the tensor {} is missing", folder, name);
-  if (const Shape& found = files.entries().at(name).shape; found != shape) {
-    fail("{}: the tensor {} has shape {}, but {} implies {}", folder, name, format_shape(found),
-         authority, format_shape(shape));
-  }
+void check_shape(const TensorFiles& files, const std::string& name, const Shape& found,
+                 const Shape& expected, const char* authority) {
+  if (found == expected) return;
+  fail("{}: the tensor {} has shape {}, but {} implies {}", files.folder().string(), name,
+       format_shape(found), authority, format_shape(expected));
 }
 
-void read_finite(const TensorFiles& files, const std::string& name, int64_t first,
-                 std::span<float> out) {
-  files.read(name, first, out);
+void check_finite(const TensorFiles& files, const std::string& name,
+                  std::span<const float> values) {
   int64_t bad = 0;
-  for (const float value : out) bad += std::isfinite(value) ? 0 : 1;
+  for (const float value : values) bad += std::isfinite(value) ? 0 : 1;
   if (bad > 0) fail("{}: the tensor {} holds NaN or infinity", files.folder().string(), name);
 }
 

@@ -27,9 +27,8 @@ struct ParameterView {
   }
   bool contiguous() const { return col_stride == 1 && row_stride == cols; }
 
-  // Reads the parameter's elements from `first` on, out of the tensor `name`. Throws InputError if
-  // one is not finite.
-  void read(const TensorFiles& files, const std::string& name, int64_t first,
+  // Reads the parameter's elements from `first` on, given a function that reads the tensor's.
+  void read(const std::function<void(int64_t, std::span<float>)>& read_tensor, int64_t first,
             std::span<float> out) const;
 };
 
@@ -51,13 +50,13 @@ struct StoredTensor {
   // only those whose elements mingle are held at once: one expert's, in a stack of experts.
   void stream(const ParameterSource& source,
               const std::function<void(std::span<const float>)>& emit) const;
-
-  // Throws InputError unless `files` hold it in the shape that `authority` implies.
-  void check_in(const TensorFiles& files, const char* authority) const;
 };
 
-// Reads a tensor's elements from `first` on. Throws InputError if one is not finite.
-void read_finite(const TensorFiles& files, const std::string& name, int64_t first,
-                 std::span<float> out);
+// Throws InputError unless the tensor `name` of `files` has the shape that `authority` implies.
+void check_shape(const TensorFiles& files, const std::string& name, const Shape& found,
+                 const Shape& expected, const char* authority);
+
+// Throws InputError if one of these values, read from the tensor `name`, is not finite.
+void check_finite(const TensorFiles& files, const std::string& name, std::span<const float> values);
 
 }  // namespace zerodrift

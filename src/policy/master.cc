@@ -97,7 +97,7 @@ Tensor MasterWeights::value(ParameterId id) const {
 }
 
 bool MasterWeights::fits_bfloat16(ParameterId id) const {
-  return !tensors_[id] && files_.entries().at(storage_.name_of(id)).dtype == "BF16";
+  return !tensors_[id] && storage_.fits_bfloat16(id);
 }
 
 void MasterWeights::rehash(std::span<const ParameterId> ids, std::span<const Tensor> values) {
@@ -125,7 +125,7 @@ void MasterWeights::write(const Path& folder, bool bfloat16) const {
   // Each tensor's writer copies its source, so they share this one.
   const Storage::Source merged = with_adapters_merged(model_, source());
   std::vector<TensorToWrite> tensors = storage_.to_write(std::cref(merged), bfloat16);
-  for (TensorToWrite& carried : storage_.carried_tensors(files_))
+  for (TensorToWrite& carried : storage_.carried_tensors(files_, bfloat16))
     tensors.push_back(std::move(carried));
   write_tensors(folder, "model", tensors);
 }

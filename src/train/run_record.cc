@@ -148,10 +148,8 @@ void check_format(const Json& stored, const std::string& source) {
 
 Json defining_config(const Model& model) {
   Json config = Json::parse(model.config_text());
-  for (const char* key :
-       {"_name_or_path", "dtype", "torch_dtype", "transformers_version", "use_cache"}) {
-    config.erase(key);
-  }
+  for (const char* key : {"_name_or_path", "transformers_version", "use_cache"}) config.erase(key);
+  set_dtype(config, Json());
   config["eos_token_id"] = std::set(model.spec().eos_tokens.begin(), model.spec().eos_tokens.end());
   return config;
 }

@@ -24,11 +24,7 @@ ModelSpec read_architecture(const ConfigReader& config) {
         fmt::format("the architecture '{}' is not supported; model_type must be one of {}", type,
                     format_list(known)));
   }
-  if (config.has("quantization_config")) {
-    config.refuse(
-        fmt::format("quantisation ({}) is not supported; use the unquantised model",
-                    config.section("quantization_config").text("quant_method", "unnamed")));
-  }
+  const Quantization quantization = read_quantization(config);
   config.support_only("hidden_act", {R"("silu")", R"("swish")"});
   config.support_only("is_causal", {"true"});
   config.support_only("per_layer_config", {"{}"});
@@ -40,6 +36,13 @@ ModelSpec read_architecture(const ConfigReader& config) {
     if (mlp != nullptr && mlp->width == 0) mlp->width = config.size("intermediate_size");
   }
   spec.type = type;
+  spec.quantization = quantization;
+  if (quantization) {
+    spec.notices.push_back(fmt::format(
+        "The model's {} weights are widened as they are read. They are trained and saved "
+        "unquantised.",
+        quantization.name()));
+  }
   spec.eos_tokens = config.integers("eos_token_id");
   if (config.number("attention_dropout", 0) != 0) {
     spec.notices.emplace_back(

@@ -6,7 +6,9 @@
 #include <utility>
 #include <vector>
 
+#include "io/json.h"
 #include "io/safetensors.h"
+#include "support/folder.h"
 
 namespace zerodrift::test {
 
@@ -35,6 +37,44 @@ inline void write_all(const Path& folder, const Tensors& tensors, int64_t shard_
 inline std::string safetensors_bytes(const std::string& header, const std::string& data) {
   const uint64_t length = header.size();
   return std::string(reinterpret_cast<const char*>(&length), sizeof(length)) + header + data;
+}
+
+// A tensor of any dtype, as its file has it.
+struct RawTensor {
+  std::string dtype;
+  Shape shape;
+  std::string bytes;
+
+  bool operator==(const RawTensor&) const = default;
+};
+
+using RawTensors = std::map<std::string, RawTensor>;
+
+inline RawTensor raw_floats(const Shape& shape, const std::vector<float>& values) {
+  return {"F32", shape, {reinterpret_cast<const char*>(values.data()), 4 * values.size()}};
+}
+
+inline RawTensors read_raw(const Path& folder) {
+  const TensorFiles files(folder, "model");
+  RawTensors tensors;
+  for (const auto& [name, entry] : files.entries()) {
+    std::string bytes(entry.bytes, '\0');
+    entry.file->read(entry.offset, std::as_writable_bytes(std::span(bytes)));
+    tensors[name] = {entry.dtype, entry.shape, bytes};
+  }
+  return tensors;
+}
+
+inline void write_raw(const Path& folder, const RawTensors& tensors) {
+  Json header = Json::object();
+  std::string data;
+  for (const auto& [name, tensor] : tensors) {
+    header[name] = {{"dtype", tensor.dtype},
+                    {"shape", tensor.shape},
+                    {"data_offsets", {data.size(), data.size() + tensor.bytes.size()}}};
+    data += tensor.bytes;
+  }
+  put_file(folder / "model.safetensors", safetensors_bytes(header.dump(), data));
 }
 
 }  // namespace zerodrift::test
