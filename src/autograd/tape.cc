@@ -30,6 +30,11 @@ void Pass::add_gradient(const GradientSlot& slot, Tensor gradient) const {
   *slot = std::move(gradient);
 }
 
+void Pass::add_column_sums(ParameterId vector, const Tensor& terms) const {
+  const GradientTerm term{vector, Tensor(), terms, segments->front().runs};
+  gradients->accumulate({&term, 1});
+}
+
 Tensor Pass::take(const GradientSlot& slot) {
   ZD_CHECK(slot && *slot);
   return std::exchange(*slot, Tensor());

@@ -88,6 +88,8 @@ struct Pass {
 
   // A value's uses add up in the order that the tape reaches them.
   void add_gradient(const GradientSlot& slot, Tensor gradient) const;
+  // A vector parameter's gradient gains the column sums of `terms`, which has a row for each row.
+  void add_column_sums(ParameterId vector, const Tensor& terms) const;
   // Empties the slot, which must hold a gradient.
   static Tensor take(const GradientSlot& slot);
 };

@@ -40,6 +40,27 @@ ZD_PORTABLE float exp(float x) {
 
 ZD_PORTABLE float sigmoid(float x) { return 1.0F / (1.0F + exp(-x)); }
 
+// Below this, tanh is its Taylor series: x + x^3 * a polynomial in x^2.
+inline constexpr float kTanhSeriesEnd = 0.5F;
+inline constexpr std::array<float, 7> kTanhTaylor = {static_cast<float>(-929569.0 / 638512875),
+                                                     21844.0F / 6081075,
+                                                     -1382.0F / 155925,
+                                                     62.0F / 2835,
+                                                     -17.0F / 315,
+                                                     2.0F / 15,
+                                                     -1.0F / 3};
+
+ZD_PORTABLE float tanh(float x) {
+  if (std::abs(x) < kTanhSeriesEnd) {
+    constexpr auto kTaylor = kTanhTaylor;
+    float p = kTaylor[0];
+    for (size_t i = 1; i < kTaylor.size(); ++i) p = std::fma(p, x * x, kTaylor[i]);
+    return std::fma(p * (x * x), x, x);
+  }
+  const float e = exp(-2.0F * std::abs(x));
+  return std::copysign((1.0F - e) / (1.0F + e), x);
+}
+
 // The FP64 functions serve once-per-row and once-per-step work: log-probs, ratios, RoPE tables
 // and schedules.
 inline double nearest_integer(double x) { return (x + 0x1.8p52) - 0x1.8p52; }
@@ -73,6 +94,12 @@ ZD_PORTABLE double log(double x) {
   double series = 0.0;
   for (int i = 23; i > 1; i -= 2) series = (series + 1.0 / i) * (s * s);
   return std::fma(n, std::numbers::ln2, std::fma(n, kLn2Rest, 2.0 * std::fma(s, series, s)));
+}
+
+// log(1 + exp(x))
+ZD_PORTABLE float softplus(float x) {
+  const double small = exp(-std::abs(x));
+  return static_cast<float>((x > 0 ? x : 0.0) + (small < 0x1p-26 ? small : log(1.0 + small)));
 }
 
 // For a positive base.

@@ -62,16 +62,42 @@ struct Norm {
   Tensor x;
   Tensor gain;  // [1, x.cols], or absent
   float epsilon = 0;
+  bool gain_from_one = false;  // the factor is 1 + gain
+  float fixed_gain = 1;        // the factor where `gain` is absent
 };
 
-enum class Activation : uint8_t { kSilu, kSigmoid };
+enum class Activation : uint8_t {
+  kSilu,
+  kSigmoid,
+  kGelu,  // in its tanh form
+  kTanh,  // tanh(sharpness * g)
+  // m * sigmoid(sharpness * m), with m = min(g, limit). It gates 1 + x clamped to +-limit, one
+  // column to a column.
+  kClampedSilu,
+};
 
-// (scale * activation(g)) * x. Each column of g gates x.cols / g.cols neighbouring columns of x.
-struct GatedActivation {
+// scale * activation(g)
+struct Gate {
   Activation activation = Activation::kSilu;
   float scale = 1;
+  float sharpness = 1;
+  float limit = 0;
+};
+
+// gate(g) * x. Each column of g gates x.cols / g.cols neighbouring columns of x.
+struct GatedActivation {
+  Gate gate;
   Tensor g;
   Tensor x;  // absent means ones
+};
+
+// `width` neighbouring columns of every row.
+struct ColumnCopy {
+  Tensor from;
+  int64_t from_column = 0;
+  Tensor to;
+  int64_t to_column = 0;
+  int64_t width = 0;
 };
 
 // Turns coordinates (c, c + pairs) of each head, for c < pairs. The rest pass through.
@@ -160,12 +186,89 @@ struct AttentionGradients {
   Tensor dv;
 };
 
+// One more term in each head's softmax, which has no value. `y` and `softmax` are an Attention's.
+struct Sinks {
+  Tensor logits;  // [1, heads]
+  Tensor y;
+  Tensor softmax;
+};
+
+// --- Recurrences ---
+
+// One or more consecutive rows of a sequence, and the state that they carry forward. The scans of
+// one call are independent of each other.
+struct Scan {
+  Range rows;
+  Tensor before;
+  Tensor after;     // absent if it is not wanted; it may be `before`
+  Tensor gradient;  // going back, it comes in as that of `after` and leaves as that of `before`
+};
+
+// Causal and depthwise: y[t] = sum over j of weight[j] * x[t - (taps - 1) + j]. A state is the
+// last taps - 1 rows of x.
+struct Convolution {
+  static constexpr int64_t kMostTaps = 16;
+
+  Tensor x;
+  Tensor weight;  // [taps, x.cols]
+  std::span<const Scan> scans;
+
+  int64_t history() const { return weight.rows() - 1; }
+  // Counted from the first row of the state.
+  const float* input(const Scan& scan, int64_t row) const {
+    return row < history() ? scan.before.data() + row * x.cols()
+                           : x.row(scan.rows.begin + row - history());
+  }
+};
+
+// exp(-exp(log_rate) * softplus(x + bias)): the share of a state that outlasts a row.
+struct Decay {
+  Tensor x;         // [rows, heads]
+  Tensor log_rate;  // [1, heads], like the next
+  Tensor bias;
+};
+
+// The gated delta rule. Each head has a state S of [key_dim, value_dim], and each row does
+//   error = v - decay * S^T k;   S = decay * S + k (beta * error)^T;   y = S^T q.
+struct DeltaRule {
+  static constexpr int64_t kWidestHead = kChainLength;
+  // The backward pass keeps a state for every so many rows. That changes no bit.
+  static constexpr int64_t kInterval = kQueryTile;
+
+  Tensor q;  // [rows, heads * key_dim], like k
+  Tensor k;
+  Tensor v;     // [rows, heads * value_dim]
+  Tensor beta;  // [rows, heads], like decay
+  Tensor decay;
+  std::span<const Scan> scans;
+
+  int64_t heads() const { return beta.cols(); }
+  int64_t key_dim() const { return k.cols() / heads(); }
+  int64_t value_dim() const { return v.cols() / heads(); }
+  // Where the state is kept that `row` starts from, a whole number of intervals into its scan.
+  static constexpr int64_t kept_index(int64_t row) { return row / kInterval - 1; }
+};
+
+struct DeltaRuleGradients {
+  Tensor dy;
+  Tensor dq;
+  Tensor dk;
+  Tensor dv;
+  Tensor dbeta;
+  Tensor ddecay;
+  // Working memory, which holds nothing of use afterwards:
+  Tensor kept;         // [rows / kInterval, a state's size]
+  Tensor errors;       // like v
+  Tensor decay_terms;  // like k
+};
+
 // --- Experts ---
 
 enum class RouterScores : uint8_t {
   kSoftmax,            // the chosen experts' shares of a softmax over all
   kSoftmaxOfChosen,    // a softmax over the chosen
-  kNormalisedSigmoid,  // mass * s / (sum of s + 1e-9), with s the chosen logits' sigmoids
+  kNormalisedSigmoid,  // mass * s / (sum of s + epsilon), with s the chosen logits' sigmoids
+  kSigmoid,            // mass * s
 };
 
 struct Routing {
@@ -175,6 +278,21 @@ struct Routing {
   Tensor bias;                 // [1, experts] or absent; it steers the choice, not the weights
   std::span<int32_t> experts;  // [tokens, K], best first
   Tensor weights;              // [tokens, K]
+  Tensor ranking;              // like logits, or absent; it makes the choice in their place
+  double epsilon = 1e-9;
+
+  const Tensor& ranks_by() const { return ranking ? ranking : logits; }
+};
+
+constexpr bool is_sigmoid(RouterScores scores) {
+  return scores == RouterScores::kNormalisedSigmoid || scores == RouterScores::kSigmoid;
+}
+
+// Neighbouring experts form a group, which ranks by the sum of its two best experts.
+struct ExpertGroups {
+  static constexpr int64_t kMost = 64;
+  int64_t count = 1;
+  int64_t kept = 1;
 };
 
 // out[t] = sum over k < terms, in order, of weights[t, k] * source[rows[t * terms + k]].

@@ -67,6 +67,7 @@ class Device {
   // out = a + scale * b, or scale * b if a is absent. `out` may be either input.
   virtual void add(const Tensor& a, float scale, const Tensor& b, const Tensor& out,
                    Precision precision) = 0;
+  virtual void copy_columns(const ColumnCopy& copy) = 0;
   virtual void rms_norm(const Norm& norm, const Tensor& y, Precision precision) = 0;
   // The gain's gradient is the column sums of `gain_terms`, which is absent without a gain.
   virtual void rms_norm_backward(const Norm& norm, const Tensor& dy, const Tensor& dx,
@@ -87,8 +88,28 @@ class Device {
                         const KvCache& cache) = 0;
   virtual void attend(const Attention& attention, Precision precision) = 0;
   virtual void attend_backward(const Attention& attention, const AttentionGradients& grads) = 0;
+  // Corrects `y`, which must not have been rounded yet, and `softmax`. With those,
+  // attend_backward() needs to know nothing of the sinks.
+  virtual void add_sinks(const Sinks& sinks, Precision precision) = 0;
+  // The logits' gradient is the column sums of `terms`, which is [rows, heads].
+  virtual void sinks_backward(const Sinks& sinks, const Tensor& dy, const Tensor& terms) = 0;
+
+  // --- Recurrences. Rows outside the scans are left as they are. States are FP32. ---
+  virtual void convolve(const Convolution& convolution, const Tensor& y, Precision precision) = 0;
+  // The weight's gradient is the column sums of `weight_terms`: [rows, weight.size], or absent.
+  virtual void convolve_backward(const Convolution& convolution, const Tensor& dy, const Tensor& dx,
+                                 const Tensor& weight_terms) = 0;
+  virtual void decay(const Decay& decay, const Tensor& y) = 0;
+  // The gradients of the bias and of log_rate are the column sums of `dx` and of `rate_terms`.
+  virtual void decay_backward(const Decay& decay, const Tensor& dy, const Tensor& dx,
+                              const Tensor& rate_terms) = 0;
+  virtual void delta_rule(const DeltaRule& rule, const Tensor& y, Precision precision) = 0;
+  virtual void delta_rule_backward(const DeltaRule& rule, const DeltaRuleGradients& grads) = 0;
 
   // --- Experts and other gathers ---
+  // sigmoid(logit) + bias for the experts of a token's best groups, and -infinity for the rest.
+  virtual void rank_experts(const Tensor& logits, const Tensor& bias, const ExpertGroups& groups,
+                            const Tensor& ranking) = 0;
   virtual void route(const Routing& routing, Precision precision) = 0;
   virtual void route_backward(const Routing& routing, const Tensor& dweights,
                               const Tensor& dlogits) = 0;

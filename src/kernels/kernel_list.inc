@@ -9,6 +9,7 @@ void linear_backward(std::span<const Product> products, bool onto) override;
 void weight_gradient(std::span<const WeightGradient> sums) override;
 void add(const Tensor& a, float scale, const Tensor& b, const Tensor& out,
          Precision precision) override;
+void copy_columns(const ColumnCopy& copy) override;
 void rms_norm(const Norm& norm, const Tensor& y, Precision precision) override;
 void rms_norm_backward(const Norm& norm, const Tensor& dy, const Tensor& dx,
                        const Tensor& gain_terms) override;
@@ -23,6 +24,18 @@ void store_kv(const Tensor& k, const Tensor& v, std::span<const KvSlot> slots,
               const KvCache& cache) override;
 void attend(const Attention& attention, Precision precision) override;
 void attend_backward(const Attention& attention, const AttentionGradients& grads) override;
+void add_sinks(const Sinks& sinks, Precision precision) override;
+void sinks_backward(const Sinks& sinks, const Tensor& dy, const Tensor& terms) override;
+void convolve(const Convolution& convolution, const Tensor& y, Precision precision) override;
+void convolve_backward(const Convolution& convolution, const Tensor& dy, const Tensor& dx,
+                       const Tensor& weight_terms) override;
+void decay(const Decay& decay, const Tensor& y) override;
+void decay_backward(const Decay& decay, const Tensor& dy, const Tensor& dx,
+                    const Tensor& rate_terms) override;
+void delta_rule(const DeltaRule& rule, const Tensor& y, Precision precision) override;
+void delta_rule_backward(const DeltaRule& rule, const DeltaRuleGradients& grads) override;
+void rank_experts(const Tensor& logits, const Tensor& bias, const ExpertGroups& groups,
+                  const Tensor& ranking) override;
 void route(const Routing& routing, Precision precision) override;
 void route_backward(const Routing& routing, const Tensor& dweights, const Tensor& dlogits) override;
 void softmax_mean(const Tensor& logits, const Tensor& values, const Tensor& mean,

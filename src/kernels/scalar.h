@@ -6,6 +6,7 @@
 #include <bit>
 #include <cmath>
 #include <cstdint>
+#include <numbers>
 
 #include "base/scalar_math.h"
 #include "kernels/arguments.h"
@@ -62,19 +63,97 @@ ZD_PORTABLE float along(double dot, double squares) {
   return static_cast<float>(dot / (squares + ValueComponent::kEpsilon));
 }
 
-// `gated` is a GatedActivation, or anything else with its `activation` and `scale`.
-template <class AnyGated>
-ZD_PORTABLE float activation(const AnyGated& gated, float g) {
-  const float s = math::sigmoid(g);
-  return gated.scale * (gated.activation == Activation::kSilu ? g * s : s);
+// --- Gates ---
+
+// GELU's tanh form is g * sigmoid(kGeluLinear * g + kGeluCubic * g^3).
+inline constexpr float kGeluLinear =
+    static_cast<float>(2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi);
+inline constexpr float kGeluCubic =
+    static_cast<float>(2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi * 0.044715);
+
+// A function's value at a point, and its derivative there.
+struct Tangent {
+  float value;
+  float slope;
+};
+
+// g * sigmoid(z), for a z whose derivative times g is `growth`.
+ZD_PORTABLE Tangent self_gated(float g, float z, float growth) {
+  const float s = math::sigmoid(z);
+  return {g * s, s * std::fma(growth, 1.0F - s, 1.0F)};
 }
 
-template <class AnyGated>
-ZD_PORTABLE float activation_slope(const AnyGated& gated, float g) {
-  const float s = math::sigmoid(g);
-  const float rest = 1.0F - s;
-  return gated.scale *
-         (s * (gated.activation == Activation::kSilu ? std::fma(g, rest, 1.0F) : rest));
+ZD_PORTABLE Tangent unscaled_activation(const Gate& gate, float g) {
+  switch (gate.activation) {
+    case Activation::kSigmoid: {
+      const float s = math::sigmoid(g);
+      return {s, s * (1.0F - s)};
+    }
+    case Activation::kGelu:
+      return self_gated(g, g * std::fma(kGeluCubic, g * g, kGeluLinear),
+                        g * std::fma(3 * kGeluCubic, g * g, kGeluLinear));
+    case Activation::kTanh: {
+      const float t = math::tanh(gate.sharpness * g);
+      return {t, gate.sharpness * std::fma(-t, t, 1.0F)};
+    }
+    case Activation::kClampedSilu: {
+      const float m = g > gate.limit ? gate.limit : g;
+      const Tangent free = self_gated(m, gate.sharpness * m, gate.sharpness * m);
+      return {free.value, g > gate.limit ? 0.0F : free.slope};
+    }
+    default:
+      return self_gated(g, g, g);
+  }
+}
+
+ZD_PORTABLE Tangent activation(const Gate& gate, float g) {
+  const Tangent unscaled = unscaled_activation(gate, g);
+  return {gate.scale * unscaled.value, gate.scale * unscaled.slope};
+}
+
+ZD_PORTABLE bool is_clamped(const Gate& gate, float x) {
+  return gate.activation == Activation::kClampedSilu && std::abs(x) > gate.limit;
+}
+
+// What a gate multiplies.
+ZD_PORTABLE float gated(const Gate& gate, float x) {
+  if (gate.activation != Activation::kClampedSilu) return x;
+  return (is_clamped(gate, x) ? std::copysign(gate.limit, x) : x) + 1.0F;
+}
+
+// --- Sinks and decay ---
+
+// Puts the sink into a head's maximum and 1 / sum, and returns the share that its keys keep.
+ZD_PORTABLE float add_sink(float sink, float* softmax) {
+  const float maximum = sink > softmax[0] ? sink : softmax[0];
+  const double keys = double{math::exp(softmax[0] - maximum)} / softmax[1];
+  const double sum = keys + math::exp(sink - maximum);
+  softmax[0] = maximum;
+  softmax[1] = inverse(sum);
+  return static_cast<float>(keys / sum);
+}
+
+// `dot` is <dy, y>.
+ZD_PORTABLE float sink_gradient(float sink, const float* softmax, double dot) {
+  return -(math::exp(sink - softmax[0]) * softmax[1]) * static_cast<float>(dot);
+}
+
+struct DecayTerms {
+  float value;
+  float by_x;  // its derivatives
+  float by_log_rate;
+};
+
+ZD_PORTABLE DecayTerms decay(float x, float log_rate, float bias) {
+  const float rate = -math::exp(log_rate);
+  const float exponent = rate * math::softplus(x + bias);
+  const float value = math::exp(exponent);
+  return {value, value * (rate * math::sigmoid(x + bias)), value * exponent};
+}
+
+inline DecayTerms decay(const Decay& all, int64_t element) {
+  const int64_t head = element % all.x.cols();
+  return decay(all.x.data()[element], all.log_rate.data()[head], all.bias.data()[head]);
 }
 
 // --- Tokens ---
@@ -222,6 +301,33 @@ ZD_PORTABLE void choose_experts(const float* logits, const float* bias, int64_t 
   }
 }
 
+// Sets the ranking of the experts outside the best groups to -infinity. The lowest index wins a
+// tie.
+ZD_PORTABLE void keep_best_groups(float* ranking, int64_t experts, ExpertGroups groups) {
+  if (groups.kept == groups.count) return;
+  const int64_t size = experts / groups.count;
+  const auto merit = [&](int64_t group) {
+    float first = -math::kInfinity;
+    float second = first;
+    for (int64_t e = group * size; e < (group + 1) * size; ++e) {
+      if (ranking[e] > second) second = ranking[e] > first ? first : ranking[e];
+      if (ranking[e] > first) first = ranking[e];
+    }
+    return first + second;
+  };
+  uint64_t kept = 0;
+  for (int64_t round = 0; round < groups.kept; ++round) {
+    uint64_t best = 0;
+    for (int64_t group = 0; group < groups.count; ++group) {
+      if ((kept >> group & 1) == 0) best = std::max(best, rank(merit(group), group));
+    }
+    kept |= uint64_t{1} << id_of(best);
+  }
+  for (int64_t e = 0; e < experts; ++e) {
+    if ((kept >> (e / size) & 1) == 0) ranking[e] = -math::kInfinity;
+  }
+}
+
 // One token's router scores, before they are normalised.
 class RouterRow {
  public:
@@ -235,7 +341,7 @@ class RouterRow {
     sum_ = routing.scores == RouterScores::kSoftmax
                ? row_sum(all, [&](int64_t e) { return score(e); })
                : row_sum(slots, [&](int64_t k) { return score(chosen_[k]); });
-    if (sigmoid()) sum_ += 1e-9;
+    if (sigmoid()) sum_ = normalised() ? sum_ + routing.epsilon : 1;
   }
 
   void write_weights(float* weights, Precision precision) const {
@@ -249,7 +355,7 @@ class RouterRow {
         {0, std::ssize(chosen_)}, [&](int64_t k) { return dweights[k] * share(chosen_[k]); }));
     const auto through = [&](int64_t e, float dweight) {
       const float slope = sigmoid() ? share(e) * (1.0F - score(e)) : share(e);
-      return routing_.mass * (slope * (dweight - mean));
+      return routing_.mass * (slope * (normalised() ? dweight - mean : dweight));
     };
     for (int64_t e = 0; e < routing_.logits.cols(); ++e) {
       dlogits[e] = routing_.scores == RouterScores::kSoftmax ? through(e, 0.0F) : 0.0F;
@@ -260,7 +366,8 @@ class RouterRow {
   }
 
  private:
-  bool sigmoid() const { return routing_.scores == RouterScores::kNormalisedSigmoid; }
+  bool sigmoid() const { return is_sigmoid(routing_.scores); }
+  bool normalised() const { return routing_.scores != RouterScores::kSigmoid; }
   float score(int64_t e) const {
     return sigmoid() ? math::sigmoid(logits_[e]) : math::exp(logits_[e] - maximum_);
   }
@@ -275,7 +382,7 @@ class RouterRow {
 
 inline void route(const Routing& routing, int64_t token, Precision precision) {
   const int64_t count = routing.weights.cols();
-  choose_experts(routing.logits.row(token), routing.bias.data(), routing.logits.cols(),
+  choose_experts(routing.ranks_by().row(token), routing.bias.data(), routing.logits.cols(),
                  routing.experts.subspan(token * count, count));
   RouterRow(routing, token).write_weights(routing.weights.row(token), precision);
 }

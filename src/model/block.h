@@ -21,8 +21,10 @@ struct LayerContext {
 struct Block {
   Transform mixer_norm;
   std::unique_ptr<const Mixer> mixer;
+  Transform mixer_output_norm;  // it may be empty, like the feed-forward's
   Transform feed_forward_norm;
   std::unique_ptr<const FeedForward> feed_forward;
+  Transform feed_forward_output_norm;
   float residual_scale = 1;
 
   Var forward(const Pass& pass, const Var& h, const LayerContext& context) const;

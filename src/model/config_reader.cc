@@ -112,7 +112,22 @@ ConfigReader ConfigReader::section(const char* name) const {
   static const Json kEmpty = Json::object();
   const Found found = find(name, false);
   if (found.value != nullptr && !found.value->is_object()) refuse_value(found, "an object");
-  return {found.value != nullptr ? *found.value : kEmpty, fmt::format("{}, in {}", source_, name)};
+  ConfigReader inner(found.value != nullptr ? *found.value : kEmpty,
+                     fmt::format("{}, in {}", source_, name));
+  inner.merged_ = merged_;
+  return inner;
+}
+
+ConfigReader ConfigReader::with_defaults(const ConfigReader& defaults) const {
+  auto merged = std::make_shared<Json>(*defaults.config_);
+  merged->update(*config_);
+  ConfigReader reader(*merged, source_);
+  reader.merged_ = std::move(merged);
+  return reader;
+}
+
+ConfigReader ConfigReader::with_defaults(const char* defaults) const {
+  return with_defaults({Json::parse(defaults), source_});
 }
 
 std::vector<std::string> ConfigReader::keys() const {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <memory>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
@@ -41,6 +42,10 @@ class ConfigReader {
   // An empty section if it is absent.
   ConfigReader section(const char* name) const;
   std::vector<std::string> keys() const;
+  // The same config, with the keys of `defaults` wherever it does not mention them. The text is a
+  // JSON object.
+  ConfigReader with_defaults(const ConfigReader& defaults) const;
+  ConfigReader with_defaults(const char* defaults) const;
 
   // Refuses the key unless it is absent or has one of these values, written as JSON.
   void support_only(const char* name, std::initializer_list<const char*> values) const;
@@ -57,6 +62,7 @@ class ConfigReader {
 
   const nlohmann::json* config_;
   std::string source_;
+  std::shared_ptr<const nlohmann::json> merged_;  // owns `config_`, after with_defaults()
 };
 
 }  // namespace zerodrift

@@ -86,8 +86,7 @@ std::vector<ParameterId> Model::parameters_of(int64_t stage) const {
 std::set<const RopeSpec*> Model::ropes() const {
   std::set<const RopeSpec*> distinct;
   for (const LayerSpec& layer : spec_.layers) {
-    const auto* attention = std::get_if<AttentionSpec>(&layer.mixer);
-    if (attention != nullptr && attention->rope) distinct.insert(attention->rope.get());
+    if (layer.rope() != nullptr) distinct.insert(layer.rope());
   }
   return distinct;
 }
@@ -107,7 +106,12 @@ int64_t Model::rope_bytes(int64_t positions) const {
 }
 
 Var Model::logits(const Pass& pass, const Var& h) const {
-  return linear(pass, network_.leave(pass, h), Linear{head_}, Precision::kFloat32);
+  Var logits = linear(pass, network_.leave(pass, h), Linear{head_}, Precision::kFloat32);
+  if (spec_.logit_cap == 0) return logits;
+  Pass unrounded = pass;
+  unrounded.precision = Precision::kFloat32;
+  return gated_activation(unrounded, {Activation::kTanh, spec_.logit_cap, 1 / spec_.logit_cap},
+                          logits);
 }
 
 }  // namespace zerodrift

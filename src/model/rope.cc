@@ -48,10 +48,16 @@ Blend yarn_blend(const ConfigReader& rope, double context, double theta, double 
   };
 }
 
+std::string rope_type(const ConfigReader& rope) {
+  return rope.text("rope_type", rope.text("type", "default"));
+}
+
+double yarn_growth(double factor, double scale) {
+  return factor <= 1 ? 1.0 : 0.1 * scale * math::log(factor) + 1;
+}
+
 double yarn_magnitude(const ConfigReader& rope, double factor) {
-  const auto grown = [&](double scale) {
-    return factor <= 1 ? 1.0 : 0.1 * scale * math::log(factor) + 1;
-  };
+  const auto grown = [&](double scale) { return yarn_growth(factor, scale); };
   const double scale = rope.number("mscale", 0);
   const double scale_all = rope.number("mscale_all_dim", 0);
   return rope.positive("attention_factor",
@@ -73,19 +79,48 @@ std::vector<float> RopeSpec::table(int64_t positions) const {
   return rows;
 }
 
-RopeSpec read_rope(const ConfigReader& config, int64_t rotated, double default_theta) {
+ConfigReader rope_section(const ConfigReader& config) {
   // transformers 4 wrote rope_scaling and a top-level rope_theta; 5 writes rope_parameters.
   const bool scaled = !config.section("rope_scaling").keys().empty();
-  const ConfigReader rope = config.section(scaled ? "rope_scaling" : "rope_parameters");
-  config.support_only("partial_rotary_factor", {"1"});
-  rope.support_only("partial_rotary_factor", {"1"});
+  return config.section(scaled ? "rope_scaling" : "rope_parameters");
+}
+
+double read_score_growth(const ConfigReader& config) {
+  const ConfigReader rope = rope_section(config);
+  const double scale = rope.number("mscale_all_dim", 0);
+  if (rope_type(rope) == "default" || scale == 0) return 1;
+  const double growth = yarn_growth(rope.positive("factor"), scale);
+  return growth * growth;
+}
+
+RopeSpec read_rope(const ConfigReader& config, int64_t head_dim, double default_theta,
+                   std::optional<double> default_share) {
+  const ConfigReader rope = rope_section(config);
+  const char* share_key = "partial_rotary_factor";
+  if (!default_share) {
+    config.support_only(share_key, {"1"});
+    rope.support_only(share_key, {"1"});
+  }
+  const double share =
+      rope.positive(share_key, config.positive(share_key, default_share.value_or(1)));
+  const auto rotated = static_cast<int64_t>(static_cast<double>(head_dim) * std::min(share, 2.0));
+  if (rotated < 2 || rotated > head_dim || rotated % 2 != 0) {
+    config.refuse(fmt::format("{} is {}, but must turn an even number of a head's {} coordinates",
+                              share_key, share, head_dim));
+  }
   rope.support_only("full_attention", {});
   rope.support_only("sliding_attention", {});
-  const double theta = rope.positive(
-      "rope_theta", config.section("rope_parameters")
-                        .positive("rope_theta", config.positive("rope_theta", default_theta)));
+  return read_rope_section(
+      config, rope, rotated,
+      config.section("rope_parameters")
+          .positive("rope_theta", config.positive("rope_theta", default_theta)));
+}
+
+RopeSpec read_rope_section(const ConfigReader& config, const ConfigReader& rope, int64_t rotated,
+                           double default_theta) {
+  const double theta = rope.positive("rope_theta", default_theta);
   if (theta <= 1) config.refuse(fmt::format("rope_theta is {}, but must be above 1", theta));
-  const std::string type = rope.text("rope_type", rope.text("type", "default"));
+  const std::string type = rope_type(rope);
   const auto context = [&] {
     const char* key = "original_max_position_embeddings";
     if (config.has(key)) return config.positive(key);

@@ -55,8 +55,10 @@ std::string Scope::module(const std::string& name) const {
   return experts_ == 0 ? prefix_ + name : adapters_->experts_module(layer_) + "." + name;
 }
 
-RmsNorm Scope::norm(const std::string& name, int64_t width, float epsilon) const {
-  return {declare({name + ".weight", 1, width, Role::kGain}), width, epsilon};
+RmsNorm Scope::norm(const std::string& name, int64_t width, float epsilon, bool from_one) const {
+  const Parameter gain{
+      .name = name + ".weight", .cols = width, .role = Role::kGain, .starts_at_zero = from_one};
+  return {declare(gain), width, epsilon, from_one};
 }
 
 }  // namespace zerodrift

@@ -24,7 +24,7 @@ class Scope {
 
   // NAME.weight, and NAME.bias if asked for.
   Linear linear(const std::string& name, int64_t outputs, int64_t inputs, bool bias = false) const;
-  RmsNorm norm(const std::string& name, int64_t width, float epsilon) const;
+  RmsNorm norm(const std::string& name, int64_t width, float epsilon, bool from_one = false) const;
 
   // Null for a model without adapters.
   Adapters* adapters() const { return adapters_; }

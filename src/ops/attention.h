@@ -37,8 +37,9 @@ struct AttentionRule {
   int64_t window = 0;  // keys that a query sees, its own included; 0 for all
 };
 
-// Stores k and v, then attends causally. `keys` and the page tables must outlive the tape.
+// Stores k and v, then attends causally. `keys` and the page tables must outlive the tape. `sinks`
+// is a logit for each head; see Sinks.
 Var attention(const Pass& pass, const Var& q, const Var& k, const Var& v, PagedRows rows,
-              LayerKeys& keys, const AttentionRule& rule);
+              LayerKeys& keys, const AttentionRule& rule, ParameterId sinks = kNoParameter);
 
 }  // namespace zerodrift

@@ -45,13 +45,20 @@ Routes route(const Pass& pass, const Var& logits, ParameterId bias, const Router
   assignment->active = rule.active;
   assignment->experts.resize(tokens * rule.active);
   const Var weights = pass.track(pass.device.empty(tokens, rule.active));
-  const Routing args{.scores = rule.scores,
-                     .mass = rule.mass,
-                     .logits = logits.value,
-                     .bias = bias == kNoParameter ? Tensor() : pass.weights[bias].vector,
-                     .experts = assignment->experts,
-                     .weights = weights.value};
-  pass.device.route(args, pass.precision);
+  const Routing args{
+      .scores = rule.scores,
+      .mass = rule.mass,
+      .logits = logits.value,
+      .bias = bias == kNoParameter || rule.groups ? Tensor() : pass.weights[bias].vector,
+      .experts = assignment->experts,
+      .weights = weights.value,
+      .epsilon = rule.epsilon};
+  Routing choice = args;
+  if (rule.groups) {
+    choice.ranking = pass.device.empty_like(logits.value);
+    pass.device.rank_experts(logits.value, pass.weights[bias].vector, *rule.groups, choice.ranking);
+  }
+  pass.device.route(choice, pass.precision);
   sort_slots(pass.segments->front().runs, rule.experts, *assignment);
 
   // The step holds the assignment, which `args` points into.

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "autograd/tape.h"
@@ -14,6 +15,9 @@ struct RouterRule {
   int64_t active = 0;  // K
   RouterScores scores = RouterScores::kSoftmax;
   float mass = 1;
+  double epsilon = 1e-9;  // see RouterScores
+  // With groups, the bias is added to a logit's sigmoid and not to the logit.
+  std::optional<ExpertGroups> groups;
 };
 
 // A slot is one of a token's K choices. Slots are sorted by expert, and stably, so each expert

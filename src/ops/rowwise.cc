@@ -29,7 +29,8 @@ Var scale(const Pass& pass, const Var& x, float factor) {
 Var rms_norm(const Pass& pass, const Var& x, const RmsNorm& norm) {
   const auto arguments = [norm](const Pass& p, const Tensor& input) {
     return Norm{input.reshaped(norm.width),
-                norm.gain == kNoParameter ? Tensor() : p.weights[norm.gain].vector, norm.epsilon};
+                norm.gain == kNoParameter ? Tensor() : p.weights[norm.gain].vector, norm.epsilon,
+                norm.gain_from_one, norm.fixed_gain};
   };
   const auto compute = [pass, arguments](const Tensor& input) {
     const Norm args = arguments(pass, input);
@@ -60,17 +61,16 @@ Var rms_norm(const Pass& pass, const Var& x, const RmsNorm& norm) {
   return y;
 }
 
-Var gated_activation(const Pass& pass, Activation activation, const Var& g, const Var& x,
-                     float scale) {
+Var gated_activation(const Pass& pass, const Gate& gate, const Var& g, const Var& x) {
   const auto compute = [pass](const GatedActivation& args) {
     Tensor out = pass.device.empty_like(args.x ? args.x : args.g);
     pass.device.gated_activation(args, out, pass.precision);
     return out;
   };
-  Var y = pass.track(compute({activation, scale, g.value, x.value}));
+  Var y = pass.track(compute({gate, g.value, x.value}));
   if (pass.tape == nullptr) return y;
-  const auto saved = [activation, scale, saved_g = pass.save(g), saved_x = pass.save(x)] {
-    return GatedActivation{activation, scale, saved_g(), saved_x()};
+  const auto saved = [gate, saved_g = pass.save(g), saved_x = pass.save(x)] {
+    return GatedActivation{gate, saved_g(), saved_x()};
   };
   y.recompute = [compute, saved] { return compute(saved()); };
   pass.on_backward(

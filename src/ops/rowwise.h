@@ -14,16 +14,17 @@ struct RmsNorm {
   ParameterId gain = kNoParameter;
   int64_t width = 0;  // each stretch of this many columns is normalised alone
   float epsilon = 0;
+  bool gain_from_one = false;  // see Norm, for both
+  float fixed_gain = 1;
 };
 
 Var rms_norm(const Pass& pass, const Var& x, const RmsNorm& norm);
 
-// scale * activation(g) * x; see GatedActivation.
-Var gated_activation(const Pass& pass, Activation activation, const Var& g, const Var& x,
-                     float scale = 1);
+// gate(g) * x; see GatedActivation.
+Var gated_activation(const Pass& pass, const Gate& gate, const Var& g, const Var& x = {});
 
 inline Var silu(const Pass& pass, const Var& x) {
-  return gated_activation(pass, Activation::kSilu, x, {});
+  return gated_activation(pass, {Activation::kSilu}, x);
 }
 
 // The rotation's positions must outlive the tape.

@@ -31,7 +31,6 @@ Costs::Costs(const Model& model, Precision precision)
 // Of the largest micro-batch.
 struct Costs::Sizes {
   BatchShape shape;
-  int64_t chunk_rows;
   int64_t tokens;
   int64_t head_rows;
   int64_t stream;  // bytes of the residual stream
@@ -49,13 +48,14 @@ Costs::Sizes Costs::sizes(const Workload& work, const WorkLimits& limits) const 
   const int64_t rows =
       std::max(pack_rows, std::min({groups * group_rows, packs * pack_rows, limits.chunk_rows}));
   const int64_t tokens = std::min(rows + groups * work.generations, groups * work.group_tokens());
-  return {.shape = {groups, work.prompt_length, work.generations, completion_rows, rows},
-          .chunk_rows = std::min(rows, limits.chunk_rows),
-          .tokens = tokens,
-          .head_rows = std::min(tokens, limits.head_rows),
-          .stream = aligned(rows * row_bytes_),
-          .rope = model_.rope_bytes(work.prompt_length + work.completion_length),
-          .split = rows > limits.chunk_rows};
+  const int64_t chunk_rows = std::min(rows, limits.chunk_rows);
+  return {
+      .shape = {groups, work.prompt_length, work.generations, completion_rows, rows, chunk_rows},
+      .tokens = tokens,
+      .head_rows = std::min(tokens, limits.head_rows),
+      .stream = aligned(rows * row_bytes_),
+      .rope = model_.rope_bytes(work.prompt_length + work.completion_length),
+      .split = rows > limits.chunk_rows};
 }
 
 // At worst a rank works on its whole team's rows, and holds them as they arrive and as they leave.
@@ -93,7 +93,7 @@ int64_t Costs::learning(const Workload& work, const WorkLimits& limits) const {
       s.split ? (work.sharded || rows > kChainLength ? 2 : 1) : (work.sharded ? 1 : 0);
 
   int64_t below = 0;  // saved by the layers below the one at work
-  int64_t peak = s.stream + s.chunk_rows * peak_of(stages_.entry.recomputed) + second_stream;
+  int64_t peak = s.stream + s.shape.chunk_rows * peak_of(stages_.entry.recomputed) + second_stream;
   for (int64_t l = 0; l < model_.layers(); ++l) {
     const StageCost layer = layer_in_team(l, work.learner_team);
     const TrainingBytes mixer = model_.block(l).mixer->training_bytes(precision_, s.shape);
@@ -102,22 +102,22 @@ int64_t Costs::learning(const Workload& work, const WorkLimits& limits) const {
     if (l >= model_.layers() - limits.taped_layers) {
       // A BF16 tape has its own copy of the input, so the FP32 one goes after the forward pass.
       const int64_t input = narrow ? 0 : s.stream;
-      const int64_t other_tapes = (rows - s.chunk_rows) * layer.kept.tape;
-      peak =
-          std::max({peak, common + other_tapes + s.stream + s.chunk_rows * layer.kept.forward,
-                    common + other_tapes + input + s.chunk_rows * layer.kept.backward + gradients});
+      const int64_t other_tapes = (rows - s.shape.chunk_rows) * layer.kept.tape;
+      peak = std::max(
+          {peak, common + other_tapes + s.stream + s.shape.chunk_rows * layer.kept.forward,
+           common + other_tapes + input + s.shape.chunk_rows * layer.kept.backward + gradients});
       below += input + rows * layer.kept.tape + mixer.state;
     } else {
       // It holds its output's gradient while it runs forward again.
       const int64_t waiting = s.split ? 0 : s.stream;
-      peak = std::max(
-          peak, common + s.stream + waiting + s.chunk_rows * peak_of(layer.recomputed) + gradients);
+      peak = std::max(peak, common + s.stream + waiting +
+                                s.shape.chunk_rows * peak_of(layer.recomputed) + gradients);
       below += narrow ? aligned(s.stream / 2) : s.stream;
     }
   }
 
   // Any two neighbouring chunks have more rows than the limit.
-  const int64_t chunks = s.split ? 2 * rows / s.chunk_rows + 1 : 1;
+  const int64_t chunks = s.split ? 2 * rows / s.shape.chunk_rows + 1 : 1;
   const int64_t tapes = chunks * std::min(limits.taped_layers, model_.layers());
   return s.rope + std::max(peak, below + s.stream + head_peak(work, limits, s)) + padding_ +
          tapes * stages_.tape_tensors * Arena::kAlignment;
@@ -125,10 +125,10 @@ int64_t Costs::learning(const Workload& work, const WorkLimits& limits) const {
 
 int64_t Costs::scoring(const Workload& work, const WorkLimits& limits) const {
   const Sizes s = sizes(work, limits);
-  int64_t layers = s.chunk_rows * stages_.entry.forward;
+  int64_t layers = s.shape.chunk_rows * stages_.entry.forward;
   for (int64_t l = 0; l < model_.layers(); ++l) {
     layers = std::max(layers, model_.block(l).mixer->training_bytes(precision_, s.shape).state +
-                                  s.chunk_rows * layer_in_team(l, work.learner_team).forward);
+                                  s.shape.chunk_rows * layer_in_team(l, work.learner_team).forward);
   }
   return s.rope + s.stream + padding_ +
          std::max(layers + (s.split ? s.stream : 0),

@@ -31,6 +31,7 @@ void CountingDevice::linear(std::span<const Product>, Precision) {}
 void CountingDevice::linear_backward(std::span<const Product>, bool) {}
 void CountingDevice::weight_gradient(std::span<const WeightGradient>) {}
 void CountingDevice::add(const Tensor&, float, const Tensor&, const Tensor&, Precision) {}
+void CountingDevice::copy_columns(const ColumnCopy&) {}
 void CountingDevice::rms_norm(const Norm&, const Tensor&, Precision) {}
 void CountingDevice::rms_norm_backward(const Norm&, const Tensor&, const Tensor&, const Tensor&) {}
 void CountingDevice::gated_activation(const GatedActivation&, const Tensor&, Precision) {}
@@ -44,6 +45,17 @@ void CountingDevice::store_kv(const Tensor&, const Tensor&, std::span<const KvSl
                               const KvCache&) {}
 void CountingDevice::attend(const Attention&, Precision) {}
 void CountingDevice::attend_backward(const Attention&, const AttentionGradients&) {}
+void CountingDevice::add_sinks(const Sinks&, Precision) {}
+void CountingDevice::sinks_backward(const Sinks&, const Tensor&, const Tensor&) {}
+void CountingDevice::convolve(const Convolution&, const Tensor&, Precision) {}
+void CountingDevice::convolve_backward(const Convolution&, const Tensor&, const Tensor&,
+                                       const Tensor&) {}
+void CountingDevice::decay(const Decay&, const Tensor&) {}
+void CountingDevice::decay_backward(const Decay&, const Tensor&, const Tensor&, const Tensor&) {}
+void CountingDevice::delta_rule(const DeltaRule&, const Tensor&, Precision) {}
+void CountingDevice::delta_rule_backward(const DeltaRule&, const DeltaRuleGradients&) {}
+void CountingDevice::rank_experts(const Tensor&, const Tensor&, const ExpertGroups&,
+                                  const Tensor&) {}
 void CountingDevice::route_backward(const Routing&, const Tensor&, const Tensor&) {}
 void CountingDevice::softmax_mean(const Tensor&, const Tensor&, const Tensor&, const Tensor&) {}
 void CountingDevice::combine(const Combination&, const Tensor&, Precision) {}

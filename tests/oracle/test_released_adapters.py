@@ -98,7 +98,10 @@ def test_an_adapter_of_one_layer_and_one_for_the_text_class_go_both_ways(family,
         ("gpt_oss", {"target_modules": "all-linear", "target_parameters": [f"1.{EXPERTS[0]}"]}),
         ("gpt_oss", {"target_modules": [], "target_parameters": EXPERTS}),
         ("deepseek_v3", {"target_modules": ["q_a_proj", "kv_a_proj_with_mqa", "down_proj"]}),
-        ("glm4_moe_lite", {"target_modules": ["q_b_proj", "kv_b_proj", "shared_experts.down_proj"]}),
+        (
+            "glm4_moe_lite",
+            {"target_modules": ["q_b_proj", "kv_b_proj", "shared_experts.down_proj"]},
+        ),
         ("glm4_moe", {"target_modules": ["q_proj"], "target_parameters": EXPERTS}),
     ],
 )

@@ -109,7 +109,9 @@ def test_supervised_training_takes_the_text_models_balance_loss(family, expected
     config.get("text_config", config).pop("router_aux_loss_coef", None)
     (source / "config.json").write_text(json.dumps(config))
     rows = [{"text": row["prompt"] + row["answer"]} for row in ROWS]
-    SFTTrainer(source, SFTConfig(tmp_path / "run", **SMALL_SFT | {"max_steps": 1}), None, rows).train()
+    SFTTrainer(
+        source, SFTConfig(tmp_path / "run", **SMALL_SFT | {"max_steps": 1}), None, rows
+    ).train()
     options = json.loads((tmp_path / "run/run.json").read_text())["options"]
     assert options["router_aux_loss_coef"] == expected
 

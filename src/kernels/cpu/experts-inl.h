@@ -11,7 +11,7 @@ class RouterLanes {
         logits_{scratch.floats((experts_ + 2 * active_) * kLanes), kLanes},
         best_{logits_.row(experts_), kLanes},
         ids_{best_.row(active_), kLanes} {
-    transpose(view(routing.logits).at(tokens.begin, 0), tokens.size(), experts_, logits_);
+    transpose(view(routing.ranks_by()).at(tokens.begin, 0), tokens.size(), experts_, logits_);
     for (int64_t e = 0; e < experts_; ++e) insert(e);
     for (int64_t t = 0; t < tokens.size(); ++t) {
       for (int64_t k = 0; k < active_; ++k) {
@@ -21,8 +21,7 @@ class RouterLanes {
   }
 
   void write_weights(Precision precision) const {
-    if (routing_.bias || routing_.scores == RouterScores::kNormalisedSigmoid ||
-        experts_ > kRowBlock) {
+    if (routing_.bias || routing_.ranking || is_sigmoid(routing_.scores) || experts_ > kRowBlock) {
       // These need FP64 sums, or logits that the choice did not keep.
       for (int64_t t = tokens_.begin; t < tokens_.end; ++t) {
         scalar::RouterRow(routing_, t).write_weights(routing_.weights.row(t), precision);
@@ -93,6 +92,16 @@ class RouterLanes {
   View<float> best_;    // a row per choice, like the next
   View<float> ids_;
 };
+
+void CpuDevice::rank_experts(const Tensor& logits, const Tensor& bias, const ExpertGroups& groups,
+                             const Tensor& ranking) {
+  for_rows(logits.rows(), 8 * logits.cols(), [&](int64_t t) {
+    for_vectors({0, logits.cols()}, [&](int64_t e, int64_t n) {
+      store(sigmoid(load(logits.row(t) + e, n)) + load(bias.data() + e, n), ranking.row(t) + e, n);
+    });
+    scalar::keep_best_groups(ranking.row(t), logits.cols(), groups);
+  });
+}
 
 void CpuDevice::route(const Routing& routing, Precision precision) {
   const int64_t tokens = routing.logits.rows();

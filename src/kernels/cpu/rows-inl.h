@@ -1,17 +1,9 @@
 // Kernels that work on one row, or one element, at a time.
 
 HWY_INLINE Vec gained(const Norm& norm, int64_t i, int64_t n, Vec value) {
-  return norm.gain ? value * load(norm.gain.data() + i, n) : value;
-}
-
-HWY_INLINE Vec activation(const GatedActivation& gated, Vec g, Vec s) {
-  return all(gated.scale) * (gated.activation == Activation::kSilu ? g * s : s);
-}
-
-HWY_INLINE Vec activation_slope(const GatedActivation& gated, Vec g, Vec s) {
-  const Vec rest = all(1.0F) - s;
-  return all(gated.scale) *
-         (s * (gated.activation == Activation::kSilu ? fma(g, rest, all(1.0F)) : rest));
+  if (!norm.gain) return value * all(norm.fixed_gain);
+  const Vec gain = load(norm.gain.data() + i, n);
+  return value * (norm.gain_from_one ? all(1.0F) + gain : gain);
 }
 
 // y = scale * x
@@ -46,6 +38,19 @@ void CpuDevice::add(const Tensor& a, float scale, const Tensor& b, const Tensor&
   });
 }
 
+void CpuDevice::copy_columns(const ColumnCopy& copy) {
+  const View<float> from = view(copy.from).at(0, copy.from_column);
+  const View<float> to = view(copy.to).at(0, copy.to_column);
+  const int64_t width = copy.width;
+  for_rows(copy.to.rows(), width, [&](int64_t r) {
+    if (width == 1) {
+      *to.row(r) = *from.row(r);
+    } else {
+      copy_floats(from.row(r), width, to.row(r));
+    }
+  });
+}
+
 void CpuDevice::rms_norm(const Norm& norm, const Tensor& y, Precision precision) {
   const int64_t width = y.cols();
   for_rows(y.rows(), 2 * width, [&](int64_t r) {
@@ -72,57 +77,6 @@ void CpuDevice::rms_norm_backward(const Norm& norm, const Tensor& dy, const Tens
     for_vectors({0, width}, [&](int64_t i, int64_t n) {
       store(scale * fma(unit(i, n), all(-mean), dunit(i, n)), dx.row(r) + i, n);
       if (gain_terms) store(load(d + i, n) * unit(i, n), gain_terms.row(r) + i, n);
-    });
-  });
-}
-
-void CpuDevice::gated_activation(const GatedActivation& gated, const Tensor& y,
-                                 Precision precision) {
-  const int64_t width = y.cols() / gated.g.cols();
-  const float* gates = gated.g.data();
-  const float* x = gated.x.data();
-  float* out = y.data();
-  if (width > 1) {
-    for_rows(gated.g.size(), width, [&](int64_t j) {
-      scale_floats(scalar::activation(gated, gates[j]), x + j * width, width, out + j * width,
-                   precision);
-    });
-    return;
-  }
-  for_ranges(y.size(), 1, [&](Range part, Scratch&) {
-    for_vectors(part, [&](int64_t i, int64_t n) {
-      const Vec g = load(gates + i, n);
-      const Vec a = activation(gated, g, sigmoid(g));
-      store(rounded(x != nullptr ? a * load(x + i, n) : a, precision), out + i, n);
-    });
-  });
-}
-
-void CpuDevice::gated_activation_backward(const GatedActivation& gated, const Tensor& dy,
-                                          const Tensor& dg, const Tensor& dx) {
-  const int64_t width = dy.cols() / gated.g.cols();
-  const float* gates = gated.g.data();
-  const float* x = gated.x.data();
-  if (width > 1) {
-    for_rows(dg.size(), 2 * width, [&](int64_t j) {
-      const float* d = dy.data() + j * width;
-      dg.data()[j] = static_cast<float>(dot(d, x + j * width, width)) *
-                     scalar::activation_slope(gated, gates[j]);
-      scale_floats(scalar::activation(gated, gates[j]), d, width, dx.data() + j * width,
-                   Precision::kFloat32);
-    });
-    return;
-  }
-  for_ranges(dy.size(), 1, [&](Range part, Scratch&) {
-    for_vectors(part, [&](int64_t i, int64_t n) {
-      const Vec g = load(gates + i, n);
-      const Vec s = sigmoid(g);
-      Vec d = load(dy.data() + i, n);
-      if (x != nullptr) {
-        store(activation(gated, g, s) * d, dx.data() + i, n);
-        d *= load(x + i, n);
-      }
-      store(d * activation_slope(gated, g, s), dg.data() + i, n);
     });
   });
 }

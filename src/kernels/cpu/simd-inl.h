@@ -129,6 +129,17 @@ HWY_INLINE Vec exp(Vec x) {
 
 HWY_INLINE Vec sigmoid(Vec x) { return all(1.0F) / (all(1.0F) + exp(hn::Neg(x))); }
 
+HWY_INLINE Vec tanh(Vec x) {
+  const Vec square = x * x;
+  Vec p = all(math::kTanhTaylor[0]);
+#pragma GCC unroll 8
+  for (size_t i = 1; i < math::kTanhTaylor.size(); ++i)
+    p = fma(p, square, all(math::kTanhTaylor[i]));
+  const Vec e = exp(all(-2.0F) * hn::Abs(x));
+  return hn::IfThenElse(hn::Abs(x) < all(math::kTanhSeriesEnd), fma(p * square, x, x),
+                        hn::CopySign((all(1.0F) - e) / (all(1.0F) + e), x));
+}
+
 // Rows of a matrix. A null view is absent.
 template <class T>
 struct View {

@@ -46,9 +46,13 @@ namespace hn = hwy::HWY_NAMESPACE;
 #include "kernels/cpu/linear-inl.h"
 #include "kernels/cpu/weight_gradient-inl.h"
 #include "kernels/cpu/rows-inl.h"
+#include "kernels/cpu/gates-inl.h"
 #include "kernels/cpu/experts-inl.h"
 #include "kernels/cpu/attention-inl.h"
 #include "kernels/cpu/attention_backward-inl.h"
+#include "kernels/cpu/sinks-inl.h"
+#include "kernels/cpu/convolution-inl.h"
+#include "kernels/cpu/delta_rule-inl.h"
 #include "kernels/cpu/tokens-inl.h"
 #include "kernels/cpu/optimizer-inl.h"
 // clang-format on

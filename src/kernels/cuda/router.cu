@@ -9,7 +9,9 @@ struct RoutingView {
   RoutingView(const Routing& routing, int32_t* all_chosen)
       : scores(routing.scores),
         mass(routing.mass),
+        epsilon(routing.epsilon),
         logits(routing.logits.data()),
+        ranking(routing.ranks_by().data()),
         chosen(all_chosen),
         tokens(routing.logits.rows()),
         experts(routing.logits.cols()),
@@ -17,7 +19,9 @@ struct RoutingView {
 
   RouterScores scores;
   float mass;
+  double epsilon;
   const float* logits;
+  const float* ranking;
   int32_t* chosen;
   int64_t tokens;
   int64_t experts;
@@ -29,13 +33,13 @@ class TeamRouterRow {
  public:
   __device__ TeamRouterRow(const RoutingView& routing, int64_t token)
       : logits_(routing.logits + token * routing.experts),
-        sigmoid_(routing.scores == RouterScores::kNormalisedSigmoid),
+        sigmoid_(is_sigmoid(routing.scores)),
         maximum_(sigmoid_ ? 0.0F : row_max(logits_, routing.experts)) {
     const int32_t* chosen = routing.chosen + token * routing.active;
     const bool over_all = routing.scores == RouterScores::kSoftmax;
     sum_ = row_sum(over_all ? routing.experts : routing.active,
                    [&](int64_t i) { return score(over_all ? i : chosen[i]); });
-    if (sigmoid_) sum_ += 1e-9;
+    if (sigmoid_) sum_ = routing.scores == RouterScores::kSigmoid ? 1 : sum_ + routing.epsilon;
   }
 
   __device__ float share(int64_t e) const { return static_cast<float>(score(e) / sum_); }
@@ -77,12 +81,23 @@ __device__ void choose(const float* logits, const float* bias, int64_t experts,
   }
 }
 
+__global__ void rank_experts_kernel(const float* logits, const float* bias, int64_t tokens,
+                                    int64_t experts, ExpertGroups groups, float* ranking) {
+  if (team_item_id() >= tokens) return;
+  const int64_t first = team_item_id() * experts;
+  for (int64_t e = lane_id(); e < experts; e += kTeam) {
+    ranking[first + e] = math::sigmoid(logits[first + e]) + bias[e];
+  }
+  __syncwarp(team_mask());
+  if (lane_id() == 0) scalar::keep_best_groups(ranking + first, experts, groups);
+}
+
 __global__ void route_kernel(RoutingView routing, const float* bias, float* weights,
                              Precision precision) {
   const int64_t token = team_item_id();
   if (token >= routing.tokens) return;
   const int64_t first = token * routing.active;
-  choose(routing.logits + token * routing.experts, bias, routing.experts,
+  choose(routing.ranking + token * routing.experts, bias, routing.experts,
          {routing.chosen + first, static_cast<size_t>(routing.active)});
   __syncwarp(team_mask());
   const TeamRouterRow row(routing, token);
@@ -98,8 +113,11 @@ __global__ void route_backward_kernel(RoutingView routing, const float* all_dwei
   const TeamRouterRow row(routing, token);
   const int32_t* chosen = routing.chosen + token * routing.active;
   const float* dweights = all_dweights + token * routing.active;
-  const auto mean = static_cast<float>(
-      row_sum(routing.active, [&](int64_t k) { return dweights[k] * row.share(chosen[k]); }));
+  const float mean = routing.scores == RouterScores::kSigmoid
+                         ? 0.0F
+                         : static_cast<float>(row_sum(routing.active, [&](int64_t k) {
+                             return dweights[k] * row.share(chosen[k]);
+                           }));
   for (int64_t e = lane_id(); e < routing.experts; e += kTeam) {
     bool reached = routing.scores == RouterScores::kSoftmax;
     float dweight = 0;
@@ -131,6 +149,12 @@ __global__ void softmax_mean_kernel(const float* all_logits, const float* all_va
 }
 
 }  // namespace
+
+void CudaDevice::rank_experts(const Tensor& logits, const Tensor& bias, const ExpertGroups& groups,
+                              const Tensor& ranking) {
+  launch(rank_experts_kernel, team_each(logits.rows()), logits.data(), bias.data(), logits.rows(),
+         logits.cols(), groups, ranking.data());
+}
 
 void CudaDevice::route(const Routing& routing, Precision precision) {
   const Array<int32_t> chosen(std::ssize(routing.experts));

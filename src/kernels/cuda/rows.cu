@@ -17,6 +17,8 @@ struct NormView {
       : x(norm.x.data()),
         gain(norm.gain.data()),
         epsilon(norm.epsilon),
+        gain_offset(norm.gain_from_one ? 1.0F : kNothing),
+        fixed_gain(norm.fixed_gain),
         rows(norm.x.rows()),
         width(norm.x.cols()) {}
 
@@ -24,12 +26,18 @@ struct NormView {
     return scalar::inverse_rms(dot(row, row, width), width, epsilon);
   }
   __device__ Quad gained(const Quad& quad, int64_t i) const {
-    return gain != nullptr ? quad * load(gain + i, width - i) : quad;
+    return quad *
+           (gain != nullptr ? splat(gain_offset) + load(gain + i, width - i) : splat(fixed_gain));
+  }
+  __device__ float gained(float value, int64_t i) const {
+    return value * (gain != nullptr ? gain_offset + gain[i] : fixed_gain);
   }
 
   const float* x;
   const float* gain;
   float epsilon;
+  float gain_offset;
+  float fixed_gain;
   int64_t rows;
   int64_t width;
 };
@@ -51,9 +59,8 @@ __global__ void rms_norm_backward_kernel(NormView norm, const float* dy, float* 
   const float* x = norm.x + start;
   const float* d = dy + start;
   const float scale = norm.scale(x);
-  const double sum = row_sum(norm.width, [&](int64_t i) {
-    return (norm.gain != nullptr ? d[i] * norm.gain[i] : d[i]) * (x[i] * scale);
-  });
+  const double sum =
+      row_sum(norm.width, [&](int64_t i) { return norm.gained(d[i], i) * (x[i] * scale); });
   const float mean = scalar::mean(sum, norm.width);
   for_quads(norm.width, [&](int64_t i, int64_t left) {
     const Quad unit = load(x + i, left) * splat(scale);

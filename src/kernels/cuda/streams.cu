@@ -53,17 +53,31 @@ __global__ void add_kernel(const float* a, float scale, const float* b, float* o
   store(rounded(fma(scale, load(b + i, size - i), start), precision), out + i, size - i);
 }
 
+__global__ void copy_columns_kernel(Quads shape, const float* from, int64_t from_stride, float* to,
+                                    int64_t to_stride) {
+  const Place place(shape);
+  if (place.row >= shape.rows) return;
+  const int64_t left = shape.cols - place.column;
+  store(load(from + place.row * from_stride + place.column, left),
+        to + place.row * to_stride + place.column, left);
+}
+
 struct GatedView {
   GatedView(const GatedActivation& gated, const Tensor& y)
-      : activation(gated.activation),
-        scale(gated.scale),
+      : gate(gated.gate),
         g(gated.g.data()),
         x(gated.x.data()),
         size(y.size()),
         width(y.cols() / gated.g.cols()) {}
 
-  Activation activation;
-  float scale;
+  __device__ Quad activations(const Quad& gs) const {
+    return each([&](float one) { return scalar::activation(gate, one).value; }, gs);
+  }
+  __device__ Quad gated_values(const Quad& xs) const {
+    return each([&](float one) { return scalar::gated(gate, one); }, xs);
+  }
+
+  Gate gate;
   const float* g;
   const float* x;
   int64_t size;
@@ -81,8 +95,8 @@ __global__ void gated_activation_kernel(GatedView gated, float* y, Precision pre
 #pragma unroll
     for (int e = 0; e < 4; ++e) g[e] = gated.g[least(i + e, gated.size - 1) / gated.width];
   }
-  Quad out = each([&](float value) { return scalar::activation(gated, value); }, g);
-  if (gated.x != nullptr) out = out * load(gated.x + i, left);
+  Quad out = gated.activations(g);
+  if (gated.x != nullptr) out = out * gated.gated_values(load(gated.x + i, left));
   store(rounded(out, precision), y + i, left);
 }
 
@@ -92,12 +106,16 @@ __global__ void gated_activation_backward_kernel(GatedView gated, const float* d
   const int64_t left = gated.size - i;
   if (left <= 0) return;
   const Quad g = load(gated.g + i, left);
-  const Quad d = load(dy + i, left);
-  const Quad da = gated.x != nullptr ? d * load(gated.x + i, left) : d;
+  Quad d = load(dy + i, left);
   if (gated.x != nullptr) {
-    store(each([&](float value) { return scalar::activation(gated, value); }, g) * d, dx + i, left);
+    const Quad x = load(gated.x + i, left);
+    const auto unless_clamped = [&](float one, float gradient) {
+      return scalar::is_clamped(gated.gate, one) ? 0.0F : gradient;
+    };
+    store(each(unless_clamped, x, gated.activations(g) * d), dx + i, left);
+    d = d * gated.gated_values(x);
   }
-  store(da * each([&](float value) { return scalar::activation_slope(gated, value); }, g), dg + i,
+  store(d * each([&](float one) { return scalar::activation(gated.gate, one).slope; }, g), dg + i,
         left);
 }
 
@@ -109,10 +127,10 @@ __global__ void wide_gate_backward_kernel(GatedView gated, const float* dy, floa
   float da = dy[first];
   if (gated.x != nullptr) {
     da = static_cast<float>(dot(dy + first, gated.x + first, gated.width));
-    const float a = scalar::activation(gated, gated.g[j]);
+    const float a = scalar::activation(gated.gate, gated.g[j]).value;
     for (int64_t i = first + lane_id(); i < first + gated.width; i += kTeam) dx[i] = a * dy[i];
   }
-  if (lane_id() == 0) dg[j] = da * scalar::activation_slope(gated, gated.g[j]);
+  if (lane_id() == 0) dg[j] = da * scalar::activation(gated.gate, gated.g[j]).slope;
 }
 
 __global__ void combine_kernel(Quads shape, const float* source, const int32_t* rows,
@@ -149,6 +167,12 @@ void CudaDevice::add(const Tensor& a, float scale, const Tensor& b, const Tensor
                      Precision precision) {
   launch(add_kernel, quad_each(out.size()), a.data(), scale, b.data(), out.data(), out.size(),
          precision);
+}
+
+void CudaDevice::copy_columns(const ColumnCopy& copy) {
+  const Quads shape{copy.to.rows(), copy.width};
+  launch(copy_columns_kernel, shape.grid(), shape, copy.from.data() + copy.from_column,
+         copy.from.cols(), copy.to.data() + copy.to_column, copy.to.cols());
 }
 
 void CudaDevice::gated_activation(const GatedActivation& gated, const Tensor& y,

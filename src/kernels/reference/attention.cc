@@ -154,4 +154,27 @@ void ReferenceDevice::attend_backward(const Attention& attention, const Attentio
   }
 }
 
+void ReferenceDevice::add_sinks(const Sinks& sinks, Precision precision) {
+  const int64_t heads = sinks.logits.cols();
+  const Tensor y = sinks.y.reshaped(sinks.y.cols() / heads);
+  for (int64_t head = 0; head < y.rows(); ++head) {
+    const float share =
+        scalar::add_sink(sinks.logits.data()[head % heads], sinks.softmax.data() + 2 * head);
+    for (float& value : std::span(y.row(head), y.cols()))
+      value = scalar::rounded(share * value, precision);
+  }
+}
+
+void ReferenceDevice::sinks_backward(const Sinks& sinks, const Tensor& dy, const Tensor& terms) {
+  const int64_t heads = sinks.logits.cols();
+  const int64_t width = dy.cols() / heads;
+  for (int64_t head = 0; head < terms.size(); ++head) {
+    const double dot = scalar::row_sum({0, width}, [&](int64_t c) {
+      return dy.data()[head * width + c] * sinks.y.data()[head * width + c];
+    });
+    terms.data()[head] = scalar::sink_gradient(sinks.logits.data()[head % heads],
+                                               sinks.softmax.data() + 2 * head, dot);
+  }
+}
+
 }  // namespace zerodrift

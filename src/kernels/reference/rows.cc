@@ -10,7 +10,9 @@ double dot(const float* a, const float* b, int64_t width) {
 }
 
 float gained(const Norm& norm, int64_t column, float value) {
-  return norm.gain ? value * norm.gain.data()[column] : value;
+  if (!norm.gain) return value * norm.fixed_gain;
+  const float gain = norm.gain.data()[column];
+  return value * (norm.gain_from_one ? 1.0F + gain : gain);
 }
 
 }  // namespace
@@ -30,6 +32,12 @@ void ReferenceDevice::add(const Tensor& a, float scale, const Tensor& b, const T
                           Precision precision) {
   for (int64_t i = 0; i < out.size(); ++i) {
     out.data()[i] = rounded(std::fma(scale, b.data()[i], a ? a.data()[i] : kNothing), precision);
+  }
+}
+
+void ReferenceDevice::copy_columns(const ColumnCopy& copy) {
+  for (int64_t r = 0; r < copy.to.rows(); ++r) {
+    std::copy_n(copy.from.row(r) + copy.from_column, copy.width, copy.to.row(r) + copy.to_column);
   }
 }
 
@@ -65,8 +73,9 @@ void ReferenceDevice::gated_activation(const GatedActivation& gated, const Tenso
                                        Precision precision) {
   const int64_t width = y.cols() / gated.g.cols();
   for (int64_t i = 0; i < y.size(); ++i) {
-    const float a = scalar::activation(gated, gated.g.data()[i / width]);
-    y.data()[i] = rounded(gated.x ? a * gated.x.data()[i] : a, precision);
+    const float a = scalar::activation(gated.gate, gated.g.data()[i / width]).value;
+    y.data()[i] =
+        rounded(gated.x ? a * scalar::gated(gated.gate, gated.x.data()[i]) : a, precision);
   }
 }
 
@@ -74,16 +83,18 @@ void ReferenceDevice::gated_activation_backward(const GatedActivation& gated, co
                                                 const Tensor& dg, const Tensor& dx) {
   const int64_t width = dy.cols() / gated.g.cols();
   for (int64_t j = 0; j < dg.size(); ++j) {
-    const float g = gated.g.data()[j];
+    const auto [a, slope] = scalar::activation(gated.gate, gated.g.data()[j]);
     const float* d = dy.data() + j * width;
     float da = d[0];
     if (gated.x) {
       const float* x = gated.x.data() + j * width;
-      da = width == 1 ? d[0] * x[0] : static_cast<float>(dot(d, x, width));
-      const float a = scalar::activation(gated, g);
-      for (int64_t i = 0; i < width; ++i) dx.data()[j * width + i] = a * d[i];
+      da = width == 1 ? d[0] * scalar::gated(gated.gate, x[0])
+                      : static_cast<float>(dot(d, x, width));
+      for (int64_t i = 0; i < width; ++i) {
+        dx.data()[j * width + i] = scalar::is_clamped(gated.gate, x[i]) ? 0.0F : a * d[i];
+      }
     }
-    dg.data()[j] = da * scalar::activation_slope(gated, g);
+    dg.data()[j] = da * slope;
   }
 }
 
@@ -137,6 +148,16 @@ void ReferenceDevice::remove_value_component_backward(const ValueComponent& comp
       dv.data()[head / group * width + i] +=
           std::fma(-alpha, d[i], -beta * std::fma(-2.0F * alpha, v[i], y[i]));
     }
+  }
+}
+
+void ReferenceDevice::rank_experts(const Tensor& logits, const Tensor& bias,
+                                   const ExpertGroups& groups, const Tensor& ranking) {
+  for (int64_t t = 0; t < logits.rows(); ++t) {
+    for (int64_t e = 0; e < logits.cols(); ++e) {
+      ranking.row(t)[e] = math::sigmoid(logits.row(t)[e]) + bias.data()[e];
+    }
+    scalar::keep_best_groups(ranking.row(t), logits.cols(), groups);
   }
 }
 

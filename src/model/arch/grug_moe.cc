@@ -28,7 +28,7 @@ class GatedNorm {
   Var operator()(const Pass& pass, const Var& x) const {
     const Var u = rms_norm(pass, x, norm_);
     const Var inner = silu(pass, linear(pass, u, down_, pass.precision));
-    return gated_activation(pass, Activation::kSigmoid, linear(pass, inner, up_, pass.precision),
+    return gated_activation(pass, {Activation::kSigmoid}, linear(pass, inner, up_, pass.precision),
                             u);
   }
 
@@ -43,24 +43,23 @@ class GrugAttention : public SelfAttention {
  public:
   GrugAttention(const Scope& scope, const ModelSpec& model, const AttentionSpec& spec)
       : SelfAttention(scope, model, spec),
-        head_dim_(spec.heads.head_dim),
         head_gate_{scope.declare({.name = "attn_gate.weight",
                                   .rows = spec.heads.heads,
                                   .cols = model.hidden,
                                   .starts_at_zero = true})} {
-    const RmsNorm without_gain{kNoParameter, head_dim_, kQkEpsilon};
+    const RmsNorm without_gain{kNoParameter, heads_.head_dim, kQkEpsilon};
     qk_norms_ = {without_gain, without_gain};
   }
 
  protected:
-  Var finish_heads(const Pass& pass, const Var& y, const Var& x, const Var& v) const override {
-    const Var z = remove_value_component(pass, y, v, head_dim_);
+  Var finish(const Pass& pass, const Var& y, const Var& x, const Heads& heads) const override {
+    const Var z = remove_value_component(pass, y, heads.v, heads_.head_dim);
     const Var gate = linear(pass, x, head_gate_, pass.precision);
-    return gated_activation(pass, Activation::kSigmoid, gate, z, kHeadGateScale);
+    const Var gated = gated_activation(pass, {Activation::kSigmoid, kHeadGateScale}, gate, z);
+    return SelfAttention::finish(pass, gated, x, heads);
   }
 
  private:
-  int64_t head_dim_;
   Linear head_gate_;
 };
 
@@ -138,6 +137,7 @@ MoeSpec read_grug_experts(const ConfigReader& config) {
 
 ModelSpec read_grug_moe(const ConfigReader& config) {
   refuse_relatives(config);
+  check_activation(config, Activation::kSilu);
   ModelSpec spec;
   spec.vocabulary = config.size("vocab_size");
   spec.hidden = config.size({"hidden_size", "hidden_dim"});

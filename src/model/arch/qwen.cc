@@ -17,8 +17,13 @@ void read_dense_windows(const ConfigReader& config, ModelSpec& spec) {
   read_windows(config, read_window(config), slides, spec);
 }
 
-void read_sparse_layers(const ConfigReader& config, ModelSpec& spec) {
+}  // namespace
+
+void read_qwen_experts(const ConfigReader& config, bool shared, ModelSpec& spec) {
   read_experts(config, "moe_intermediate_size", config.flag("norm_topk_prob", false), spec);
+  const int64_t shared_width = shared ? config.integer("shared_expert_intermediate_size", 0) : 0;
+  for (LayerSpec& layer : spec.layers)
+    std::get<MoeSpec>(layer.feed_forward).shared_width = shared_width;
   const int64_t step = config.size("decoder_sparse_step", 1);
   for (int64_t l = 0; l < std::ssize(spec.layers); ++l) {
     if ((l + 1) % step != 0) spec.layers[l].feed_forward = MlpSpec();
@@ -27,8 +32,6 @@ void read_sparse_layers(const ConfigReader& config, ModelSpec& spec) {
     if (l < std::ssize(spec.layers)) spec.layers[l].feed_forward = MlpSpec();
   }
 }
-
-}  // namespace
 
 ModelSpec read_qwen2(const ConfigReader& config) {
   ModelSpec spec = read_decoder(config, {.kv_heads = 32});
@@ -48,11 +51,7 @@ ModelSpec read_qwen3(const ConfigReader& config) {
 ModelSpec read_qwen2_moe(const ConfigReader& config) {
   ModelSpec spec = read_decoder(config, {.kv_heads = 16});
   for (LayerSpec& layer : spec.layers) layer.attention().qkv_bias = config.flag("qkv_bias", true);
-  read_sparse_layers(config, spec);
-  const int64_t shared_width = config.integer("shared_expert_intermediate_size", 0);
-  for (LayerSpec& layer : spec.layers) {
-    if (auto* moe = std::get_if<MoeSpec>(&layer.feed_forward)) moe->shared_width = shared_width;
-  }
+  read_qwen_experts(config, true, spec);
   const auto slides = [&](int64_t layer) {
     return layer % 2 == 0 && layer < window_layers(config);
   };
@@ -63,7 +62,7 @@ ModelSpec read_qwen2_moe(const ConfigReader& config) {
 ModelSpec read_qwen3_moe(const ConfigReader& config) {
   ModelSpec spec = read_decoder(config, {.kv_heads = 4, .qk_norm = QkNorm::kPerHead});
   read_attention_bias(config, spec);
-  read_sparse_layers(config, spec);
+  read_qwen_experts(config, false, spec);
   for (LayerSpec& layer : spec.layers) layer.attention().rule.window = read_window(config);
   return spec;
 }

@@ -5,7 +5,7 @@
 
 namespace zerodrift {
 
-// SwiGLU: down(silu(gate x) * up x)
+// down(activation(gate x) * up x): SwiGLU, or one of its relatives.
 class Mlp : public FeedForward {
  public:
   Mlp(const Scope& scope, int64_t hidden, const MlpSpec& spec);
@@ -15,6 +15,7 @@ class Mlp : public FeedForward {
  private:
   Projections gate_up_;
   Projections down_;
+  Gate gate_;
 };
 
 }  // namespace zerodrift

@@ -8,6 +8,36 @@ const RouterRule& checked_rule(const MoeSpec& moe) {
   return moe.router;
 }
 
+Linear declare_router(const Scope& scope, int64_t hidden, const MoeSpec& moe) {
+  Linear router{scope.declare({"gate.weight", moe.router.experts, hidden, Role::kFullMatrix})};
+  if (moe.bias) router.bias = scope.declare({"gate.bias", 1, moe.router.experts, Role::kBias});
+  return router;
+}
+
+ParameterId declare_correction(const Scope& scope, int64_t experts) {
+  return scope.declare({.name = "gate.e_score_correction_bias",
+                        .cols = experts,
+                        .role = Role::kBias,
+                        .trained = false,
+                        .buffer = true});
+}
+
+void check_groups(const ExpertGroups& groups, int64_t experts, int64_t active) {
+  if (groups.count > ExpertGroups::kMost || experts % groups.count != 0 ||
+      experts < 2 * groups.count) {
+    fail(
+        "n_group is {}, but must be at most {}, and cut the {} routed experts into equal groups of "
+        "2 or more",
+        groups.count, ExpertGroups::kMost, experts);
+  }
+  if (groups.kept > groups.count)
+    fail("topk_group is {}, but n_group is only {}", groups.kept, groups.count);
+  if (const int64_t open = groups.kept * (experts / groups.count); active > open) {
+    fail("num_experts_per_tok is {}, but the topk_group best groups hold only {} experts", active,
+         open);
+  }
+}
+
 }  // namespace
 
 void check_experts(const MoeSpec& moe) {
@@ -16,6 +46,7 @@ void check_experts(const MoeSpec& moe) {
   if (active < 1 || active > experts) {
     fail("num_experts_per_tok is {}, but must be from 1 to the {} routed experts", active, experts);
   }
+  if (moe.router.groups) check_groups(*moe.router.groups, experts, active);
   if (moe.width < 1) fail("the experts' width is {}, but must be at least 1", moe.width);
   if (moe.shared_width < 0) {
     fail("the shared expert's width is {}, but must be at least 0", moe.shared_width);
@@ -25,9 +56,9 @@ void check_experts(const MoeSpec& moe) {
 RoutedExperts::RoutedExperts(const Scope& scope, int64_t hidden, const MoeSpec& spec,
                              ParameterId router_bias)
     : rule_(checked_rule(spec)),
-      router_{scope.declare({"gate.weight", rule_.experts, hidden, Role::kFullMatrix})},
-      router_bias_(router_bias),
-      experts_(scope.experts(rule_.experts), hidden, {spec.width}) {}
+      router_(declare_router(scope, hidden, spec)),
+      router_bias_(rule_.groups ? declare_correction(scope, rule_.experts) : router_bias),
+      experts_(scope.experts(rule_.experts), hidden, {spec.width, spec.bias, spec.gate}) {}
 
 Var RoutedExperts::forward(const Pass& pass, const Var& x,
                            const FeedForwardContext& context) const {
@@ -44,8 +75,9 @@ Var RoutedExperts::forward(const Pass& pass, const Var& x,
 
 Moe::Moe(const Scope& scope, int64_t hidden, const MoeSpec& spec) : routed_(scope, hidden, spec) {
   if (spec.shared_width == 0) return;
-  shared_.emplace(scope.in("shared_expert"), hidden, MlpSpec{spec.shared_width});
-  shared_gate_ = scope.linear("shared_expert_gate", 1, hidden);
+  shared_.emplace(scope.in(spec.shared_gate ? "shared_expert" : "shared_experts"), hidden,
+                  MlpSpec{spec.shared_width});
+  if (spec.shared_gate) shared_gate_ = scope.linear("shared_expert_gate", 1, hidden);
 }
 
 // The order of the three uses of x is the order in which their gradients add up, so it is fixed.
@@ -53,8 +85,9 @@ Var Moe::forward(const Pass& pass, const Var& x, const FeedForwardContext& conte
   if (!shared_) return routed_.forward(pass, x, context);
   const Var shared = shared_->forward(pass, x, context);
   const Var routed = routed_.forward(pass, x, context);
-  const Var gate = linear(pass, x, shared_gate_, pass.precision);
-  return add(pass, routed, gated_activation(pass, Activation::kSigmoid, gate, shared));
+  if (!shared_gate_) return add(pass, routed, shared);
+  const Var gate = linear(pass, x, *shared_gate_, pass.precision);
+  return add(pass, routed, gated_activation(pass, {Activation::kSigmoid}, gate, shared));
 }
 
 }  // namespace zerodrift

@@ -6,12 +6,14 @@
 
 namespace zerodrift {
 
-// Throws InputError unless there is at least one routed expert, and from one to all are active.
+// Throws InputError unless there is at least one routed expert, from one to all are active,
+// and any groups fit them.
 void check_experts(const MoeSpec& moe);
 
 // A router, and the experts that it chooses among.
 class RoutedExperts : public FeedForward {
  public:
+  // `router_bias` steers the choice of experts. A router with groups declares its own.
   RoutedExperts(const Scope& scope, int64_t hidden, const MoeSpec& spec,
                 ParameterId router_bias = kNoParameter);
 
@@ -24,7 +26,7 @@ class RoutedExperts : public FeedForward {
   Mlp experts_;
 };
 
-// Routed experts and, if the spec has one, a shared expert behind a sigmoid gate.
+// Routed experts and, if the spec has one, a shared expert.
 class Moe : public FeedForward {
  public:
   Moe(const Scope& scope, int64_t hidden, const MoeSpec& spec);
@@ -34,7 +36,7 @@ class Moe : public FeedForward {
  private:
   RoutedExperts routed_;
   std::optional<Mlp> shared_;
-  Linear shared_gate_;
+  std::optional<Linear> shared_gate_;
 };
 
 }  // namespace zerodrift

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "model/mixers/attention.h"
+#include "model/mixers/gated_delta_net.h"
+#include "model/mixers/latent_attention.h"
 
 namespace zerodrift {
 
@@ -29,6 +31,12 @@ int64_t most_pages(int64_t longest, int64_t more, int64_t prompts, int64_t seque
 
 std::unique_ptr<const Mixer> make_mixer(const Scope& layer, const ModelSpec& model,
                                         const MixerSpec& spec) {
+  if (const auto* recurrent = std::get_if<GatedDeltaNetSpec>(&spec)) {
+    return std::make_unique<GatedDeltaNet>(layer.in("linear_attn"), model, *recurrent);
+  }
+  if (const auto* latent = std::get_if<LatentAttentionSpec>(&spec)) {
+    return std::make_unique<LatentAttention>(layer.in("self_attn"), model, *latent);
+  }
   return std::make_unique<SelfAttention>(layer.in("self_attn"), model,
                                          std::get<AttentionSpec>(spec));
 }

@@ -71,6 +71,7 @@ struct BatchShape {
   int64_t completions = 0;    // in a group
   int64_t completion_rows = 0;
   int64_t rows = 0;
+  int64_t chunk_rows = 0;  // at most
 };
 
 struct TrainingBytes {

@@ -44,6 +44,18 @@ TEST(ScalarMath, SigmoidIsWithinThreeUlps) {
   EXPECT_LT(worst<float>(-3, 3, error), 3);
 }
 
+TEST(ScalarMath, TanhIsWithinTwoUlps) {
+  const auto error = [](float x) { return ulps(math::tanh(x), std::tanh(Exact{x})); };
+  for (const double end : {1e-3, 1.0, 100.0}) EXPECT_LT(worst<float>(-end, end, error), 2) << end;
+}
+
+TEST(ScalarMath, SoftplusIsWithinTwoUlps) {
+  const auto error = [](float x) {
+    return ulps(math::softplus(x), std::log1p(std::exp(Exact{x})));
+  };
+  for (const double end : {3.0, 25.0, 80.0}) EXPECT_LT(worst<float>(-end, end, error), 2) << end;
+}
+
 TEST(ScalarMath, DoubleExpIsWithinOneUlp) {
   const auto error = [](double x) { return ulps(math::exp(x), std::exp(Exact{x})); };
   EXPECT_LT(worst<double>(-708, 709, error), 1);

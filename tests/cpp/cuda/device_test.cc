@@ -67,6 +67,25 @@ TEST(CudaRun, TrainsOnSplitPacksOfExamplesToTheCpuDigest) {
   expect_cpu_digest("qwen3_moe", options);
 }
 
+class CudaFamily : public testing::TestWithParam<std::tuple<const char*, const char*>> {};
+
+TEST_P(CudaFamily, TrainsToTheCpuDigestWithSplitGroups) {
+  Options options = tiny_options();
+  options.max_steps = 1;
+  options.dtype = std::get<1>(GetParam());
+  options.micro_batch_tokens = 32;
+  expect_cpu_digest(std::get<0>(GetParam()), options);
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    Own, CudaFamily,
+    testing::Combine(testing::Values("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "gpt_oss",
+                                     "glm4_moe", "deepseek_v3", "glm4_moe_lite", "gemma3_text"),
+                     testing::Values("float32", "bfloat16")),
+    [](const auto& one) {
+      return fmt::format("{}_{}", std::get<0>(one.param), std::get<1>(one.param));
+    });
+
 TEST(CudaMemory, RefusesWhatPassesTheLimitAndCountsWhatIsFreed) {
   const auto device = make_device("cuda", 1);
   device->limit_memory(6000);

@@ -17,17 +17,23 @@ void adamw(Trial& t);
 void adamw_overflowing(Trial& t);
 
 void add(Trial& t);
+void copy_columns(Trial& t);
 void rms_norm(Trial& t);
 void gated_activation(Trial& t);
 void rotate(Trial& t);
 void remove_value_component(Trial& t);
 void route(Trial& t);
+void route_in_groups(Trial& t);
 void softmax_mean(Trial& t);
 void combine(Trial& t);
 void add_rows(Trial& t);
 
 void attend_sequences(Trial& t);
 void attend_groups(Trial& t);
+void sinks(Trial& t);
+void convolve(Trial& t);
+void decay(Trial& t);
+void delta_rule(Trial& t);
 void tokens(Trial& t);
 void tokens_not_finite(Trial& t);
 

@@ -11,6 +11,15 @@ int64_t rows_for(Trial& t, int64_t width) {
   return t.dice.pick<int64_t>({1, 3, 9, 1 + 40'000 / std::max<int64_t>(width, 16)});
 }
 
+void keep_routing(Trial& t, const Routing& routing) {
+  const Tensor dlogits = t.poisoned_like(routing.logits);
+  t.device.route(routing, t.precision());
+  t.device.route_backward(routing, t.input(dlogits.rows(), routing.weights.cols()), dlogits);
+  t.keep("experts", std::vector<double>(routing.experts.begin(), routing.experts.end()));
+  t.keep("weights", routing.weights);
+  t.keep("dlogits", dlogits);
+}
+
 }  // namespace
 
 void add(Trial& t) {
@@ -22,10 +31,20 @@ void add(Trial& t) {
   t.keep("out", out);
 }
 
+void copy_columns(Trial& t) {
+  const int64_t width = t.cycle({1, 3, 8, 16, 21, 130});
+  const int64_t rows = rows_for(t, width);
+  const ColumnCopy copy{t.input(rows, width + 5), t.dice.between(0, 5), t.input(rows, width + 8),
+                        t.dice.between(0, 8), width};
+  t.device.copy_columns(copy);
+  t.keep("to", copy.to);
+}
+
 void rms_norm(Trial& t) {
   const int64_t cols = t.cycle({1, 6, 15, 16, 17, 64, 129, 1023, 1024, 1025, 2567});
   const Norm norm{t.input(rows_for(t, cols), cols, t.dice.pick({1.0, 1e-4, 1e6})),
-                  t.variant % 2 == 0 ? t.input(1, cols) : Tensor(), 1e-6F};
+                  t.variant % 2 == 0 ? t.input(1, cols) : Tensor(), 1e-6F, t.variant % 4 == 2,
+                  t.variant % 4 == 3 ? 0.3F : 1.0F};
   const Tensor y = t.poisoned_like(norm.x);
   const Tensor dx = t.poisoned_like(y);
   const Tensor gain_terms = norm.gain && t.variant % 6 != 0 ? t.poisoned_like(y) : Tensor();
@@ -37,14 +56,17 @@ void rms_norm(Trial& t) {
 }
 
 void gated_activation(Trial& t) {
-  const int64_t width = t.cycle({1, 1, 1, 6, 17, 1030});
+  const Activation activation = t.cycle({Activation::kSilu, Activation::kSigmoid, Activation::kGelu,
+                                         Activation::kTanh, Activation::kClampedSilu});
+  const int64_t width =
+      activation == Activation::kClampedSilu ? 1 : t.cycle({1, 1, 1, 6, 17, 1030});
   const int64_t gates = width > 17 ? 1 : t.dice.pick({1, 5, 16, 131});
   const int64_t rows = rows_for(t, gates * width);
   // The wide deviation passes both ends of exp's range.
-  const GatedActivation gate{t.dice.pick({Activation::kSilu, Activation::kSigmoid}),
-                             t.dice.pick({1.0F, 2.0F}),
-                             t.input(rows, gates, t.dice.pick({2.0, 60.0})),
-                             t.variant % 6 == 0 ? Tensor() : t.input(rows, gates * width)};
+  const GatedActivation gate{
+      {activation, t.dice.pick({1.0F, 2.0F}), t.dice.pick({0.3F, 1.702F}), 1.1F},
+      t.input(rows, gates, t.dice.pick({2.0, 60.0})),
+      t.variant % 6 == 0 ? Tensor() : t.input(rows, gates * width)};
   const Tensor y = t.poisoned(rows, gates * width);
   const Tensor dg = t.poisoned_like(gate.g);
   const Tensor dx = gate.x ? t.poisoned_like(y) : Tensor();
@@ -83,6 +105,23 @@ void remove_value_component(Trial& t) {
   t.keep("dv", dv);
 }
 
+void sinks(Trial& t) {
+  const int64_t width = t.cycle({1, 6, 64, 132});
+  const int64_t heads = t.dice.between(1, 5);
+  const int64_t rows = rows_for(t, heads * width);
+  std::vector<float> softmax = t.dice.normal(2 * rows * heads, 3);
+  for (size_t i = 1; i < softmax.size(); i += 2) softmax[i] = 1 / (1 + softmax[i] * softmax[i]);
+  // The wide deviation leaves nothing to the keys, or nothing to the sink.
+  const Sinks sinks{t.input(1, heads, t.variant < 4 ? 2 : 200), t.input(rows, heads * width),
+                    t.tensor(softmax, 2 * heads)};
+  const Tensor terms = t.poisoned(rows, heads);
+  t.device.add_sinks(sinks, t.precision());
+  t.device.sinks_backward(sinks, t.input(rows, heads * width), terms);
+  t.keep("y", sinks.y);
+  t.keep("softmax", sinks.softmax);
+  t.keep("terms", terms);
+}
+
 void route(Trial& t) {
   const int64_t experts = t.cycle({1, 2, 7, 16, 33, 64, 256});
   const int64_t active = t.dice.between(1, std::min<int64_t>(experts, 18));
@@ -99,12 +138,31 @@ void route(Trial& t) {
                         t.variant % 2 == 0 ? t.input(1, experts, 0.3) : Tensor(),
                         chosen,
                         t.poisoned(tokens, active)};
-  const Tensor dlogits = t.poisoned(tokens, experts);
-  t.device.route(routing, t.precision());
-  t.device.route_backward(routing, t.input(tokens, active), dlogits);
-  t.keep("experts", std::vector<double>(chosen.begin(), chosen.end()));
-  t.keep("weights", routing.weights);
-  t.keep("dlogits", dlogits);
+  keep_routing(t, routing);
+}
+
+void route_in_groups(Trial& t) {
+  const int64_t count = t.cycle({1, 2, 3, 8, 64, 5});
+  const ExpertGroups groups{count, t.dice.between(1, count)};
+  const int64_t size = t.dice.pick({2, 3, 17});
+  const int64_t active = t.dice.between(1, std::min<int64_t>(groups.kept * size, 9));
+  const int64_t tokens = t.dice.pick({1, 5, 40});
+  std::vector<float> logits = t.values(tokens * count * size, 2);
+  const bool ties = t.dice.flip();
+  for (float& logit : logits) logit = ties ? std::round(logit) : logit;
+  std::vector<int32_t> chosen(tokens * active, -1);
+  const Routing routing{
+      .scores = t.variant < 6 ? RouterScores::kNormalisedSigmoid : RouterScores::kSigmoid,
+      .mass = 2.5F,
+      .logits = t.tensor(logits, count * size),
+      .experts = chosen,
+      .weights = t.poisoned(tokens, active),
+      .ranking = t.poisoned(tokens, count * size),
+      .epsilon = t.dice.pick({1e-20, 0.1})};
+  t.device.rank_experts(routing.logits, t.input(1, count * size, ties ? 0 : 0.3), groups,
+                        routing.ranking);
+  t.keep("ranking", routing.ranking);
+  keep_routing(t, routing);
 }
 
 void softmax_mean(Trial& t) {

@@ -115,7 +115,7 @@ TEST_F(ParityCheck, DropsTheRolloutThatTrippedIt) {
   EXPECT_EQ(steps.step().weights_digest, Rig(tiny_model("llama"), options()).train().digests[0]);
 }
 
-TEST(GatedActivation, RefusesOnPolicyRatiosOtherThanOne) {
+TEST(Parity, RefusesOnPolicyRatiosOtherThanOne) {
   BackwardResult backward;
   backward.trained_tokens = 1;
   backward.metrics.set("ratio/min", 1);

@@ -10,9 +10,10 @@
 
 namespace zerodrift::test {
 
-inline constexpr std::array kArchitectures = {"granitemoe", "grug_moe", "llama", "mistral",
-                                              "mixtral",    "olmoe",    "qwen2", "qwen2_moe",
-                                              "qwen3",      "qwen3_moe"};
+inline constexpr std::array kArchitectures = {
+    "granitemoe", "grug_moe",  "llama",    "mistral",     "mixtral",       "olmoe",
+    "qwen2",      "qwen2_moe", "qwen3",    "qwen3_moe",   "qwen3_5_text",  "qwen3_5_moe_text",
+    "qwen3_next", "gpt_oss",   "glm4_moe", "deepseek_v3", "glm4_moe_lite", "gemma3_text"};
 
 inline constexpr int64_t kTinyVocabulary = 37;
 inline constexpr int32_t kTinyEos = 2;

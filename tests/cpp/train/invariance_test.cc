@@ -4,6 +4,7 @@
 
 #include <set>
 
+#include "io/json.h"
 #include "support/dice.h"
 #include "support/models.h"
 #include "support/rig.h"
@@ -45,7 +46,8 @@ WorkLimits with(int64_t WorkLimits::* limit, int64_t value) {
   return limits;
 }
 
-// A MoE and a tied dense model. Groups have more rows and more tokens than a chain of 256.
+// A MoE, a tied dense model and a hybrid. Groups have more rows and more tokens than a chain of
+// 256.
 class Layout : public testing::TestWithParam<std::tuple<const char*, bool>> {
  protected:
   static Experiment experiment() {
@@ -161,7 +163,8 @@ TEST_P(Layout, PacksOfGroupsHaveOneAnswerOfTheirOwn) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Models, Layout,
-                         testing::Combine(testing::Values("qwen3_moe", "llama"), testing::Bool()),
+                         testing::Combine(testing::Values("qwen3_moe", "llama", "qwen3_5_moe_text"),
+                                          testing::Bool()),
                          [](const auto& one) {
                            return fmt::format("{}{}", std::get<0>(one.param),
                                               std::get<1>(one.param) ? "_lora" : "");
@@ -181,7 +184,10 @@ TEST_P(Architecture, HasZeroDriftAndOneAnswerPastItsWindow) {
   EXPECT_PRED_FORMAT2(testing::IsSubstring, R"("ratio/max":1.0,"ratio/mean":1.0,"ratio/min":1.0,)",
                       whole.metrics.back());
   const WorkLimits tight{.head_rows = 5, .running_sequences = 2, .kv_pages = e.fewest_pages() + 1};
-  expect_same(whole, e.run(tight, "cpu", 3));
+  const Trace split = e.run(tight, "cpu", 3);
+  EXPECT_GT(split.work.splits_in_prompts, 0);
+  EXPECT_GT(split.work.splits_in_completions, 0);
+  expect_same(whole, split);
   expect_same(whole, e.run(kRoomy, "reference"));
 }
 
@@ -197,22 +203,41 @@ INSTANTIATE_TEST_SUITE_P(All, Architecture,
 Path random_model(Dice& dice, const std::string& architecture) {
   const int64_t kv_heads = dice.between(1, 3);
   const int64_t experts = dice.between(2, 9);
-  const std::array<std::pair<const char*, int64_t>, 12> sizes = {
-      {{"hidden_size", dice.pick({3, 16, 33, 70, 260})},
-       {"intermediate_size", dice.pick({1, 17, 48, 270})},
-       {"num_hidden_layers", dice.between(1, 3)},
-       {"num_key_value_heads", kv_heads},
-       {"num_attention_heads", kv_heads * dice.between(1, 3)},
-       {"head_dim", 4 * dice.between(1, 5)},
-       {"vocab_size", dice.pick({37, 64, 1100})},
-       {"sliding_window", dice.pick({1, 7, 32, 65})},
-       {"num_experts", experts},
-       {"num_local_experts", experts},
-       {"num_experts_per_tok", dice.between(1, experts - 1)},
-       {"shared_expert_intermediate_size", dice.between(1, 40)}}};
-  std::string changes = R"({"eos_token_id": [2, 3])";
-  for (const auto& [key, size] : sizes) changes += fmt::format(R"(, "{}": {})", key, size);
-  return tiny_model(architecture, changes + "}");
+  std::vector<std::pair<const char*, int64_t>> sizes = {
+      {"hidden_size", dice.pick({3, 16, 33, 70, 260})},
+      {"intermediate_size", dice.pick({1, 17, 48, 270})},
+      {"num_hidden_layers", dice.between(1, 3)},
+      {"num_key_value_heads", kv_heads},
+      {"num_attention_heads", kv_heads * dice.between(1, 3)},
+      {"head_dim", 4 * dice.between(1, 5)},
+      {"vocab_size", dice.pick({37, 64, 1100})},
+      {"sliding_window", dice.pick({1, 7, 32, 65})},
+      {"num_experts", experts},
+      {"num_local_experts", experts},
+      {"num_experts_per_tok", dice.between(1, experts - 1)},
+      {"shared_expert_intermediate_size", dice.between(1, 40)}};
+  const Json config = Json::parse(tiny_config(architecture));
+  if (config.contains("linear_key_head_dim")) {
+    sizes.insert(sizes.end(), {{"linear_num_key_heads", kv_heads},
+                               {"linear_num_value_heads", kv_heads * dice.between(1, 2)},
+                               {"linear_key_head_dim", dice.pick({1, 8, 19})},
+                               {"linear_value_head_dim", dice.pick({1, 16, 35})},
+                               {"linear_conv_kernel_dim", dice.pick({2, 4, 16})}});
+  }
+  if (config.contains("n_routed_experts")) {
+    const int64_t groups = experts % 2 == 0 && experts > 2 ? 2 : 1;
+    sizes.insert(sizes.end(), {{"n_routed_experts", experts},
+                               {"n_group", groups},
+                               {"topk_group", 1},
+                               {"num_experts_per_tok", dice.between(1, experts / groups)}});
+  }
+  if (config.contains("kv_lora_rank")) {
+    sizes.insert(sizes.end(),
+                 {{"num_attention_heads", kv_heads}, {"v_head_dim", dice.pick({1, 9, 20})}});
+  }
+  Json changes = {{"eos_token_id", {2, 3}}};
+  for (const auto& [key, size] : sizes) changes[key] = size;
+  return tiny_model(architecture, changes.dump());
 }
 
 Options random_options(Dice& dice, bool has_balance_loss) {
@@ -249,14 +274,17 @@ Options with_random_variants(Dice& dice, Options options) {
 }
 
 TEST(RandomShapes, HaveZeroDriftAndOneAnswer) {
-  for (int64_t seed = 0; seed < 80; ++seed) {
+  constexpr int64_t kFamilies = std::ssize(kArchitectures);
+  for (int64_t seed = 0; seed < 5 * kFamilies; ++seed) {
     SCOPED_TRACE(fmt::format("seed {}", seed));
     Dice dice(seed);
     const std::string architecture = kArchitectures[seed % kArchitectures.size()];
     const Path model = random_model(dice, architecture);
-    const Options options = random_options(dice, architecture != "grug_moe");
+    const Options options = random_options(dice, Model::read(model).spec().has_balance_loss);
     const Experiment e{
-        model, seed < 60 ? with_adapters(options, seed >= 40) : with_random_variants(dice, options),
+        model,
+        seed < 4 * kFamilies ? with_adapters(options, seed >= 3 * kFamilies)
+                             : with_random_variants(dice, options),
         tiny_dataset({dice.between(1, 8), dice.between(30, 34), dice.between(60, 68)})};
     const WorkLimits limits{kQueryTile * dice.between(1, 6),
                             dice.between(1, 90),
