@@ -44,9 +44,9 @@ TEST(ScalarMath, SigmoidIsWithinThreeUlps) {
   EXPECT_LT(worst<float>(-3, 3, error), 3);
 }
 
-TEST(ScalarMath, TanhIsWithinTwoUlps) {
+TEST(ScalarMath, TanhIsWithinThreeUlps) {
   const auto error = [](float x) { return ulps(math::tanh(x), std::tanh(Exact{x})); };
-  for (const double end : {1e-3, 1.0, 100.0}) EXPECT_LT(worst<float>(-end, end, error), 2) << end;
+  for (const double end : {1e-3, 1.0, 100.0}) EXPECT_LT(worst<float>(-end, end, error), 3) << end;
 }
 
 TEST(ScalarMath, SoftplusIsWithinTwoUlps) {

@@ -191,7 +191,7 @@ int64_t rows_needed(const SampledGroups& played) {
 }
 
 TEST(Episodes, KeepTheirStateWhileTheyWaitAndLoseNoBitIfItIsEvicted) {
-  for (const char* architecture : {"qwen3_moe", "mistral", "grug_moe"}) {
+  for (const char* architecture : {"qwen3_moe", "mistral", "grug_moe", "qwen3_5_moe_text"}) {
     SCOPED_TRACE(architecture);
     const auto device = std::make_shared<HookedDevice>();
     Rig rig(tiny_model(architecture), episode_options(), device);
@@ -202,7 +202,10 @@ TEST(Episodes, KeepTheirStateWhileTheyWaitAndLoseNoBitIfItIsEvicted) {
       stored += std::ssize(slots);
     };
     const SampledGroups expected = play_on(rig, environment, prompts);
-    EXPECT_EQ(stored, rig.model.layers() * rows_needed(expected));
+    const int64_t attending = std::ranges::count_if(
+        rig.model.spec().layers,
+        [](const LayerSpec& layer) { return std::holds_alternative<AttentionSpec>(layer.mixer); });
+    EXPECT_EQ(stored, attending * rows_needed(expected));
 
     // No reply is sent until every episode that goes on has a turn waiting.
     std::vector<Feedback> due;
@@ -223,7 +226,7 @@ TEST(Episodes, KeepTheirStateWhileTheyWaitAndLoseNoBitIfItIsEvicted) {
       playing = 6;
       stored = 0;
       EXPECT_TRUE(play_on(rig, environment, prompts) == expected);
-      return stored / rig.model.layers() - rows_needed(expected);
+      return stored / attending - rows_needed(expected);
     };
     EXPECT_EQ(rows_again(4, kRoomy.kv_pages), 0);
     EXPECT_GT(rows_again(0, kRoomy.kv_pages), 0);

@@ -139,6 +139,24 @@ TEST(RanksMatch, WithAdapters) {
   }
 }
 
+// Each family's own kinds of parameter are sharded, and its experts dispatched.
+TEST(RanksMatch, InEveryArchitectureWithSplitGroups) {
+  for (size_t i = 0; i < kArchitectures.size(); ++i) {
+    const Path model = tiny_model(kArchitectures[i]);
+    for (const bool adapted : {false, true}) {
+      SCOPED_TRACE(fmt::format("{}, adapted: {}", kArchitectures[i], adapted));
+      const auto change = [&](Job& job) {
+        job.options = with_adapters(job.options, adapted);
+        job.options.dtype = (i % 2 == 0) == adapted ? "float32" : "bfloat16";
+        job.options.micro_batch_tokens = 32;
+        job.options.gradient_checkpointing = i % 4 < 2;
+        job.dataset = tiny_dataset({34, 2, 9});
+      };
+      expect_same_bits(model, change, {adapted ? Split{2, 2} : Split{4, 2, 2, 2}});
+    }
+  }
+}
+
 TEST(RanksMatch, WhenOneExpertGetsEveryToken) {
   const std::string record = expect_same_bits(lopsided_snowball(1), [](Job&) {});
   EXPECT_PRED_FORMAT2(testing::IsSubstring, "router/dead_experts 0.8\n", record);

@@ -168,16 +168,19 @@ TEST_F(GeneratorTest, RefusesWhatCannotFitAndLeavesARequestParked) {
 
 TEST_F(GeneratorTest, AStepThatFailsChangesNoRequest) {
   const Tokens own = prompt(70);
-  const auto run = [&](int failing_call) {
-    Generator generator = make();
-    generator.submit(own, exactly(6), rig_.store.snapshot());
+  // Its first layer is recurrent, and has overwritten its state by the time the second fails.
+  Rig hybrid(tiny_model("qwen3_5_text"), tiny_options(), device_);
+  const auto run = [&](Rig& rig, int failing_call) {
+    Generator generator(*device_, rig.model, Precision::kFloat32, kAmple);
+    generator.submit(own, exactly(6), rig.store.snapshot());
     device_->after_store_kv = [&, call = 0](std::span<const KvSlot>, const KvCache&) mutable {
       if (++call == failing_call) throw RunError("out of memory");
     };
     if (failing_call > 0) expect_error<RunError>([&] { drain(generator); }, {"out of memory"});
     return drain(generator).trajectories.at(0);
   };
-  for (const int call : {1, 2, 7}) EXPECT_TRUE(run(call) == run(0)) << call;
+  for (const int call : {1, 2, 7}) EXPECT_TRUE(run(rig_, call) == run(rig_, 0)) << call;
+  for (const int call : {1, 4}) EXPECT_TRUE(run(hybrid, call) == run(hybrid, 0)) << call;
 }
 
 TEST(Windows, FreeThePagesThatTheyCanNoLongerSee) {
@@ -201,6 +204,22 @@ TEST(Windows, FreeThePagesThatTheyCanNoLongerSee) {
 }
 
 // No family has such layers yet, so the spec is made here.
+TEST(RecurrentLayers, DecodeInTheSameMemoryAtTenTimesTheLength) {
+  const auto peak = [](int64_t length) {
+    Rig rig(tiny_model("qwen3_next"));  // neither of its two layers attends
+    const auto version = rig.store.snapshot();
+    const auto device = make_device("cpu", 1);
+    GeneratorLimits limits = kAmple;
+    limits.positions = length + 3;
+    limits.pages = ceil_div(limits.positions, kPageSize);
+    Generator generator(*device, rig.model, Precision::kFloat32, limits);
+    generator.submit(Tokens{1, 2, 3}, exactly(length), version);
+    EXPECT_EQ(drain(generator).trajectories.at(0).size(), length);
+    return device->memory_use().peak;
+  };
+  EXPECT_EQ(peak(1000), peak(100));
+}
+
 TEST(Layers, MayDifferInHeadsRopeAndFeedForward) {
   ModelSpec spec = Model(tiny_config("qwen3_moe", R"({"num_hidden_layers": 3})"), "config").spec();
   spec.layers[0] = {

@@ -158,7 +158,8 @@ void throw_requests(int64_t seeds, bool threaded) {
     SCOPED_TRACE(fmt::format("seed {}", seed));
     Dice dice(-seed);
     const Path model =
-        tiny_model(std::array{"llama", "mistral", "grug_moe", "qwen2_moe"}[seed % 4]);
+        tiny_model(std::array{"llama", "mistral", "grug_moe", "qwen3_5_moe_text", "qwen2_moe",
+                              "qwen3_next", "gpt_oss", "deepseek_v3"}[seed % 8]);
     const Options options{.dtype = dice.pick({"float32", "bfloat16"})};
     Rig rig(model, options, make_device("cpu", threaded ? 2 : 1));
     const int64_t sequences = dice.pick({1, 3, 12});
@@ -196,7 +197,7 @@ void throw_requests(int64_t seeds, bool threaded) {
   EXPECT_GT(std::min({aborts, feeds, evictions}), 0);
 }
 
-TEST(RandomRequests, EachEqualsItselfAloneAndTheLearnersScore) { throw_requests(16, false); }
+TEST(RandomRequests, EachEqualsItselfAloneAndTheLearnersScore) { throw_requests(24, false); }
 
 TEST(ConcurrencyOfRequests, EachEqualsItselfAloneAndTheLearnersScore) { throw_requests(4, true); }
 

@@ -79,6 +79,37 @@ TEST(Config, WhatIsNotImplementedIsRefusedByName) {
   });
 }
 
+TEST(Config, WhatRecurrentAndLatentFamiliesCannotHonourIsRefusedByName) {
+  expect_refused({
+      {"qwen3_5_text", R"({"attn_output_gate": false})", {"attn_output_gate"}},
+      {"qwen3_5_text", R"({"linear_num_value_heads": 3})", {"linear_num_key_heads (2)", "divide"}},
+      {"qwen3_5_text", R"({"linear_key_head_dim": 257})", {"linear_key_head_dim", "at most 256"}},
+      {"qwen3_5_text", R"({"linear_conv_kernel_dim": 1})", {"linear_conv_kernel_dim is 1"}},
+      {"qwen3_5_text", R"({"partial_rotary_factor": 0.4})", {"partial_rotary_factor", "even"}},
+      {"qwen3_5_text", R"({"partial_rotary_factor": 1.5})", {"partial_rotary_factor is 1.5"}},
+      {"qwen3_5_text",
+       R"({"layer_types": ["linear_attention", "sliding_attention"]})",
+       {"sliding_attention"}},
+      {"qwen3_5_text", R"({"model_type": "qwen3_5"})", {"text_config is missing"}},
+      {"qwen3_5_moe_text", R"({"norm_topk_prob": false})", {"norm_topk_prob"}},
+      {"qwen3_next", R"({"shared_expert_intermediate_size": 0})", {"shared_expert"}},
+      {"gpt_oss", R"({"experts_per_token": 3})", {"experts_per_token is 3"}},
+      {"glm4_moe", R"({"n_group": 2})", {"n_group is 2", "9 routed"}},
+      {"glm4_moe", R"({"topk_group": 4})", {"topk_group is 4"}},
+      {"glm4_moe", R"({"num_experts_per_tok": 7})", {"only 6 experts"}},
+      {"deepseek_v3", R"({"scoring_func": "softmax"})", {"scoring_func"}},
+      {"deepseek_v3", R"({"num_key_value_heads": 2})", {"num_key_value_heads is 2"}},
+      {"deepseek_v3", R"({"qk_rope_head_dim": 3})", {"qk_rope_head_dim is 3"}},
+      {"glm4_moe_lite", R"({"first_k_dense_replace": 2})", {"first_k_dense_replace"}},
+      {"gemma3_text", R"({"hidden_activation": "gelu"})", {"hidden_activation"}},
+      {"gemma3_text", R"({"attn_logit_softcapping": 50})", {"attn_logit_softcapping"}},
+      {"gemma3_text", R"({"use_bidirectional_attention": true})", {"use_bidirectional"}},
+      {"gemma3_text",
+       R"({"rope_parameters": {"rope_theta": 7}})",
+       {"rope_theta", "rope_parameters"}},
+  });
+}
+
 TEST(Config, SnowballsRelativesAreRefused) {
   expect_refused({
       {"grug_moe", R"({"disable_pko": false})", {"disable_pko"}},

@@ -47,14 +47,14 @@ Peaks peaks_of(const Path& model, Options options, const Dataset& dataset, int64
 Options with_random_layout(Dice& dice, Options options, const std::string& architecture) {
   options.prompts_per_step = dice.pick({2, 5, 9});
   options.dtype = dice.pick({"float32", "bfloat16"});
-  if (architecture != "grug_moe") options.router_aux_loss_coef = dice.pick({0.0, 0.1});
+  if (has_balance_loss(architecture)) options.router_aux_loss_coef = dice.pick({0.0, 0.1});
   options.micro_batch_tokens = dice.pick<std::optional<int64_t>>({{}, {}, 32, 100, 300});
   options.gradient_checkpointing = dice.flip();
   return with_adapters(options, dice.pick({false, false, true}));
 }
 
 TEST(PlanWithPacks, BoundsTheMeasuredPeakOfSupervisedTraining) {
-  for (int64_t seed = 0; seed < 30; ++seed) {
+  for (int64_t seed = 0; seed < 36; ++seed) {
     Dice dice(seed);
     const char* architecture = kArchitectures[seed % kArchitectures.size()];
     Options options = with_random_layout(dice, supervised_options(), architecture);
@@ -73,7 +73,7 @@ TEST(PlanWithPacks, BoundsTheMeasuredPeakOfSupervisedTraining) {
 }
 
 TEST(PlanWithPacks, BoundsTheMeasuredPeakOfGrpo) {
-  for (int64_t seed = 0; seed < 10; ++seed) {
+  for (int64_t seed = 0; seed < 18; ++seed) {
     Dice dice(seed);
     const char* architecture = kArchitectures[seed % kArchitectures.size()];
     Options options = with_random_layout(dice, tiny_options(), architecture);

@@ -60,7 +60,7 @@ Measured measure(const Path& model, Options options, int64_t prompt_length,
 }
 
 TEST(Plan, BoundsTheMeasuredPeakWithinATenthOverModelsLengthsAndLimits) {
-  for (int64_t seed = 0; seed < 60; ++seed) {
+  for (int64_t seed = 0; seed < 90; ++seed) {
     Dice dice(seed);
     const char* architecture = kArchitectures[seed % kArchitectures.size()];
     Options options = tiny_options();
@@ -74,8 +74,7 @@ TEST(Plan, BoundsTheMeasuredPeakWithinATenthOverModelsLengthsAndLimits) {
     options.ref_model_sync_steps = 1;
     options.top_entropy_quantile = seed % 5 == 0 ? 0.2 : 1;
     options.importance_sampling_level = dice.pick({"token", "token", "sequence"});
-    if (architecture != std::string("grug_moe"))
-      options.router_aux_loss_coef = dice.pick({0.0, 0.1});
+    if (has_balance_loss(architecture)) options.router_aux_loss_coef = dice.pick({0.0, 0.1});
     options.micro_batch_tokens = dice.pick<std::optional<int64_t>>({{}, {}, 32, 100, 300});
     options.max_running_sequences = dice.pick<std::optional<int64_t>>({{}, {}, 1, 4});
     options.gradient_checkpointing = dice.flip();

@@ -104,6 +104,10 @@ std::string tiny_config(const std::string& architecture, const std::string& chan
   return config.dump();
 }
 
+bool has_balance_loss(const std::string& architecture) {
+  return Model(tiny_config(architecture), "the tiny config").spec().has_balance_loss;
+}
+
 Path tiny_model(const std::string& architecture, const std::string& changes) {
   static const TempFolder kModels;
   const std::string config = tiny_config(architecture, changes);

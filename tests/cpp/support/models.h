@@ -22,6 +22,8 @@ inline constexpr int32_t kTinyEos = 2;
 // `changes` is a JSON object whose keys replace the config's; null removes a key.
 std::string tiny_config(const std::string& architecture, const std::string& changes = "{}");
 
+bool has_balance_loss(const std::string& architecture);
+
 // A folder with that model. It is written once, and shared by all tests: copy it to change it.
 Path tiny_model(const std::string& architecture, const std::string& changes = "{}");
 

@@ -240,7 +240,7 @@ Path random_model(Dice& dice, const std::string& architecture) {
   return tiny_model(architecture, changes.dump());
 }
 
-Options random_options(Dice& dice, bool has_balance_loss) {
+Options random_options(Dice& dice, bool balanced) {
   Options options = tiny_options();
   options.seed = dice.between(0, 1000);
   options.prompts_per_step = dice.between(1, 3);
@@ -253,7 +253,7 @@ Options random_options(Dice& dice, bool has_balance_loss) {
   options.importance_sampling_level = dice.pick({"token", "sequence"});
   options.beta = dice.pick({0.0, 0.1});
   options.entropy_coef = dice.pick({0.0, 0.01});
-  options.router_aux_loss_coef = has_balance_loss ? dice.pick({0.0, 0.05}) : 0;
+  options.router_aux_loss_coef = balanced ? dice.pick({0.0, 0.05}) : 0;
   options.mask_truncated_completions = dice.pick({false, false, true});
   options.dtype = dice.pick({"float32", "bfloat16"});
   options.rollout_interval = dice.between(1, 2);
@@ -280,7 +280,7 @@ TEST(RandomShapes, HaveZeroDriftAndOneAnswer) {
     Dice dice(seed);
     const std::string architecture = kArchitectures[seed % kArchitectures.size()];
     const Path model = random_model(dice, architecture);
-    const Options options = random_options(dice, Model::read(model).spec().has_balance_loss);
+    const Options options = random_options(dice, has_balance_loss(architecture));
     const Experiment e{
         model,
         seed < 4 * kFamilies ? with_adapters(options, seed >= 3 * kFamilies)

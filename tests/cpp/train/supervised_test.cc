@@ -17,13 +17,14 @@ struct Recipe {
 
 // Each pair of a model's kind, a dtype, full training or LoRA, and packs or none occurs. Llama's
 // head is tied.
-const std::array<Recipe, 6> kRecipes = {
+const std::array<Recipe, 7> kRecipes = {
     {{"Moe", "qwen3_moe", "float32", false, "nll", false},
      {"MoeInPacks", "qwen3_moe", "float32", false, "nll", true},
      {"MoeLoraBfloat16", "mixtral", "bfloat16", true, "dft", false},
      {"Dense", "qwen3", "float32", false, "nll", false},
      {"DenseBfloat16InPacks", "llama", "bfloat16", false, "dft", true},
-     {"DenseLoraInPacks", "qwen3", "float32", true, "nll", true}}};
+     {"DenseLoraInPacks", "qwen3", "float32", true, "nll", true},
+     {"HybridInPacks", "qwen3_5_moe_text", "float32", false, "nll", true}}};
 
 class Supervised : public testing::TestWithParam<size_t> {
  protected:
