@@ -45,13 +45,13 @@ CompanionFiles::CompanionFiles(const Path& model_folder) {
   Json ids = Json::object();
   if (const Path path = model_folder / "config.json"; fs::exists(path)) {
     const Json config = read_json(path);
-    // A wrapper's own ids override those of its text model.
+    // transformers prefers a wrapper's own ids to its text model's. The engine stops on both.
     for (const Json& part : {config.value("text_config", Json()), config}) {
       for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
         if (part.contains(key) && !part[key].is_null()) ids[key] = part[key];
       }
+      eos_tokens_.merge(eos_tokens_of(ids, path.string()));
     }
-    eos_tokens_ = eos_tokens_of(ids, path.string());
   }
   token_ids_ = ids.dump();
   read_generation_config(model_folder);

@@ -49,7 +49,12 @@ Planner::Planner(const Model& model, const Device& device, const Options& option
       stated_limit_(options.max_memory.has_value()) {
   // An adapter's tensor is read and written whole, and reordered in a second buffer.
   for (const StoredTensor& tensor : adapter_tensors(model)) {
-    adapter_buffers_ = std::max(adapter_buffers_, 2 * element_count(tensor.shape) * kFloat);
+    file_buffers_ = std::max(file_buffers_, 2 * element_count(tensor.shape) * kFloat);
+  }
+  // An interleaved expert's gate and up are reordered together as they are saved.
+  for (const Parameter& parameter : model.parameters()) {
+    if (parameter.expert != 0 || !model.spec().weight_maps.front().interleaves(parameter)) continue;
+    file_buffers_ = std::max(file_buffers_, 2 * parameter.size() * kFloat);
   }
 }
 
@@ -93,7 +98,7 @@ MemoryPlan Planner::start(const Workload& work, int64_t least_scratch) const {
   const int64_t scratch = 2 * kMiB + 16 * model_.spec().vocabulary + 56 * kFloat * length;
   return {.parts = {{"allowance", process_bytes_},
                     {"scratch",
-                     std::max(least_scratch, threads_ * scratch + adapter_buffers_ +
+                     std::max(least_scratch, threads_ * scratch + file_buffers_ +
                                                  static_cast<int64_t>(tokens) * kHostBytesPerToken +
                                                  work.rollouts * rollout_bytes(work))}},
           .limit = limit_,

@@ -46,7 +46,7 @@ class Planner {
   Precision precision_;
   Costs costs_;
   std::vector<bool> stored_narrow_;  // by ParameterId
-  int64_t adapter_buffers_ = 0;
+  int64_t file_buffers_ = 0;
   int64_t threads_;
   std::optional<int64_t> gpu_free_;
   int64_t process_bytes_;

@@ -83,7 +83,12 @@ ModelSpec read_wrapped(const ConfigReader& config, FamilyReader reader) {
   if (!config.has("text_config")) config.refuse("text_config is missing");
   ModelSpec spec = read_with(config.section("text_config"), reader);
   spec.tied = config.flag("tie_word_embeddings", spec.tied);
+  spec.peft.decoder = "model.language_model.";
   return spec;
+}
+
+void carry(const std::string& beginning, ModelSpec& spec) {
+  for (WeightMap& map : spec.weight_maps) map.carried.push_back(beginning);
 }
 
 void check_activation(const ConfigReader& config, Activation activation) {

@@ -82,6 +82,9 @@ void read_qwen_experts(const ConfigReader& config, bool shared, ModelSpec& spec)
 // Gives every layer these experts, under the usual tensor names.
 void use_experts(const ConfigReader& config, const MoeSpec& moe, ModelSpec& spec);
 
+// Tensors whose names begin so are not used, and are saved as they came.
+void carry(const std::string& beginning, ModelSpec& spec);
+
 // By layer, whether the list `key` says `yes` and not `no`. Without that key, usual(layer) decides.
 std::vector<bool> read_layer_kinds(const ConfigReader& config, const char* key, const char* yes,
                                    const char* no, const std::function<bool(int64_t)>& usual);

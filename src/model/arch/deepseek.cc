@@ -39,8 +39,7 @@ void read_grouped_experts(const ConfigReader& config, ModelSpec& spec) {
   const int64_t extra =
       std::min<int64_t>(config.integer({"num_nextn_predict_layers", "num_mtp_layers"}, 0, 1), 64);
   for (int64_t l = std::ssize(spec.layers); l < std::ssize(spec.layers) + extra; ++l) {
-    for (WeightMap& map : spec.weight_maps)
-      map.carried.push_back(fmt::format("model.layers.{}.", l));
+    carry(fmt::format("model.layers.{}.", l), spec);
   }
 }
 

@@ -65,10 +65,13 @@ ModelSpec read_gemma3(const ConfigReader& config) {
   config.section("text_config").support_only("final_logit_softcapping", {});
   ModelSpec spec = read_wrapped(config, read_gemma3_text);
   spec.weight_maps = {{.rules = {{"lm_head.weight", "language_model.lm_head.weight"}},
-                       .decoder = "language_model.model.",
-                       .carried = {"vision_tower.", "multi_modal_projector."}},
-                      {.decoder = "model.language_model.",
-                       .carried = {"model.vision_tower.", "model.multi_modal_projector."}}};
+                       .decoder = "language_model.model."},
+                      {.decoder = "model.language_model."}};
+  for (const std::string part : {"vision_tower.", "multi_modal_projector."}) {
+    carry(part, spec);
+    carry("model." + part, spec);
+  }
+  spec.peft.lookalikes = R"(.*\.vision_tower\..*)";
   return spec;
 }
 

@@ -40,6 +40,7 @@ ModelSpec read_gpt_oss(const ConfigReader& given) {
                 .limit = static_cast<float>(config.positive("swiglu_limit", 7))};
   }
   spec.weight_maps = {gpt_oss_map()};
+  spec.peft.targets_reach_experts = false;
   return spec;
 }
 

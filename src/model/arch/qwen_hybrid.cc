@@ -54,8 +54,8 @@ void read_hybrid_experts(const ConfigReader& config, ModelSpec& spec) {
 // Files may hold a vision tower and a layer that predicts further tokens, and may spell the
 // decoder as the wrapper does. A new model is spelled as its config's class would.
 ModelSpec with_spellings(ModelSpec spec) {
-  for (WeightMap& map : spec.weight_maps)
-    map.carried.insert(map.carried.end(), {"model.visual.", "mtp."});
+  carry("model.visual.", spec);
+  carry("mtp.", spec);
   for (WeightMap map : std::vector(spec.weight_maps)) {
     map.decoder = "model.language_model.";
     spec.weight_maps.push_back(map);
@@ -89,6 +89,7 @@ ModelSpec read_qwen3_5_moe_text(const ConfigReader& config) {
   config.support_only("mlp_only_layers", {"[]"});
   ModelSpec spec = read_hybrid(config, 2, false);
   read_hybrid_experts(config, spec);
+  spec.peft.targets_reach_experts = false;
   return with_spellings(spec);
 }
 
