@@ -41,7 +41,7 @@ class Storage {
   };
 
   void lay_out(const WeightMap& map);
-  // Finds the next of `tensors_` in the files, and checks its shape.
+  // Finds a tensor in the files, checks its shape, and appends it to `in_files_`.
   void locate(const TensorFiles& files, const WeightMap& map, const StoredTensor& tensor);
   // Throws InputError for a tensor that is no parameter's, unless the map explains it.
   void sort_other_tensors(const TensorFiles& files, const WeightMap& map);

@@ -3,22 +3,43 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/check.h"
 #include "base/text.h"
 
 namespace zerodrift {
 namespace {
 
 // Calls visit(i, place) for the parameter's elements in `range`: i counts from the range's
-// beginning, and `place` from the tensor's.
+// beginning, and `place` from the tensor's. It takes a few columns at a time, so that a transposed
+// view stays in the cache.
 template <typename Visit>
 void for_places(const ParameterView& view, Range range, const Visit& visit) {
-  for (int64_t row = range.begin / view.cols; row * view.cols < range.end; ++row) {
-    const int64_t start = row * view.cols;
-    const Range cols = range.shifted(-start).within({0, view.cols});
-    for (int64_t col = cols.begin; col < cols.end; ++col) {
-      visit(start + col - range.begin, view.at(row, col));
+  constexpr int64_t kColumns = 64;
+  for (int64_t band = 0; band * kColumns < view.cols; ++band) {
+    for (int64_t row = range.begin / view.cols; row * view.cols < range.end; ++row) {
+      const int64_t start = row * view.cols;
+      const Range cols = range.shifted(-start).within(piece(band, kColumns, view.cols));
+      for (int64_t col = cols.begin; col < cols.end; ++col) {
+        visit(start + col - range.begin, view.at(row, col));
+      }
     }
   }
+}
+
+// The first few of `parts` that together fill the tensor from `start` on without a gap, and the
+// number of their elements.
+std::pair<std::span<const ParameterView>, int64_t> mingled(std::span<const ParameterView> parts,
+                                                           int64_t start) {
+  int64_t size = 0;
+  int64_t end = start;
+  size_t count = 0;
+  while (count == 0 || end != start + size) {
+    ZD_CHECK(count < parts.size());
+    const ParameterView& view = parts[count++];
+    size += view.size();
+    end = std::max(end, view.at(view.rows - 1, view.cols - 1) + 1);
+  }
+  return {parts.first(count), size};
 }
 
 }  // namespace
@@ -86,25 +107,25 @@ void StoredTensor::split(
 
 void StoredTensor::stream(const ParameterSource& source,
                           const std::function<void(std::span<const float>)>& emit) const {
-  std::vector<float> held;  // the tensor's elements from `emitted` on
-  int64_t emitted = 0;
-  int64_t filled = 0;
-  for (const ParameterView& view : parts) {
-    const bool in_order = view.contiguous() && view.offset == emitted;
-    if (!in_order) {
-      const int64_t end = view.at(view.rows - 1, view.cols - 1) + 1;
-      held.resize(std::max(std::ssize(held), end - emitted));
+  std::vector<float> held;
+  int64_t start = 0;
+  for (std::span<const ParameterView> rest = parts; !rest.empty();) {
+    const auto [group, size] = mingled(rest, start);
+    const bool in_order = group.size() == 1 && group[0].contiguous();
+    held.resize(in_order ? 0 : size);
+    for (const ParameterView& view : group) {
+      for_pieces(view.size(), [&](Range range, std::span<float> values) {
+        source(view.id, range.begin, values);
+        if (in_order) return emit(values);
+        for_places(view, range, [&](int64_t i, int64_t place) { held[place - start] = values[i]; });
+      });
     }
-    for_pieces(view.size(), [&](Range range, std::span<float> values) {
-      source(view.id, range.begin, values);
-      if (in_order) return emit(values);
-      for_places(view, range, [&](int64_t i, int64_t place) { held[place - emitted] = values[i]; });
-    });
-    filled += view.size();
-    if (filled - emitted < std::ssize(held)) continue;
-    if (!held.empty()) emit(held);
-    held.clear();
-    emitted = filled;
+    // In pieces, since a writer may copy what it is given.
+    for (int64_t i = 0; i * kMiB < std::ssize(held); ++i) {
+      emit(std::span(held).subspan(i * kMiB, piece(i, kMiB, size).size()));
+    }
+    start += size;
+    rest = rest.subspan(group.size());
   }
 }
 

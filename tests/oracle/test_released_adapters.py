@@ -83,6 +83,13 @@ def test_an_adapter_of_one_layer_and_one_for_the_text_class_go_both_ways(family,
     assert_scores_alike(tmp_path / "theirs", theirs)
 
 
+def test_qwens_text_class_takes_our_adapter_with_the_documented_key_mapping(tmp_path):
+    base = write_release(tmp_path / "base", "qwen3_5_moe")
+    adapter = write_adapter(base, tmp_path / "adapter")
+    text, mapping = load_whole(base, AutoModelForCausalLM), {r"^model\.language_model": "model"}
+    assert_scores_alike(adapter, PeftModel.from_pretrained(text, adapter, key_mapping=mapping))
+
+
 @pytest.mark.parametrize(
     ("family", "fields"),
     [

@@ -145,17 +145,17 @@ def quantise_to_mxfp4(folder):
 
 
 @pytest.mark.parametrize(
-    ("family", "original_format", "scale_dtype"),
+    ("family", "scale_dtype"),
     [
-        ("deepseek_v3", True, torch.float32),
-        ("deepseek_v3", True, torch.float8_e8m0fnu),
-        ("qwen3_moe", True, torch.bfloat16),
-        ("qwen3_moe", True, torch.uint8),
-        ("qwen3_5_moe", True, torch.bfloat16),
+        ("deepseek_v3", torch.float32),
+        ("deepseek_v3", torch.float8_e8m0fnu),
+        ("qwen3_moe", torch.bfloat16),
+        ("qwen3_moe", torch.uint8),
+        ("qwen3_5_moe", torch.bfloat16),
     ],
 )
-def test_fp8_is_widened_to_transformers_bits(family, original_format, scale_dtype, tmp_path):
-    source = write_release(tmp_path / "source", family, original_format=original_format)
+def test_fp8_is_widened_to_transformers_bits(family, scale_dtype, tmp_path):
+    source = write_release(tmp_path / "source", family)
     quantise_to_fp8(source, scale_dtype)
     policy(source).save(str(tmp_path / "saved"))
     expected = load_whole(source, quantization_config=FineGrainedFP8Config(dequantize=True))
