@@ -9,6 +9,7 @@ export ZERODRIFT_CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/zerodrift
 
 VENV := .venv/bin
 ORACLE_PYTHON := $(ZERODRIFT_CACHE)/oracle/bin/python
+PYTEST := -m pytest --numprocesses $(JOBS) --maxprocesses 4
 CPP_FILES = $(shell find bench examples include src tests -type f \
                 \( -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \))
 
@@ -36,7 +37,7 @@ probe: build
 	$(call build,release,engine_probe)
 
 test-python: setup-test probe
-	$(VENV)/python -m pytest tests/python
+	$(VENV)/python $(PYTEST) --dist worksteal tests/python
 
 # The quickest checks come first.
 check: lint test check-install check-oracle tidy check-asan check-tsan check-cuda
@@ -56,8 +57,9 @@ format: setup-lint
 	$(VENV)/ruff check --fix-only --select I
 	$(VENV)/ruff format
 
+# A file stays in one process, since its tests share their measurements.
 check-oracle: setup-oracle probe
-	PYTHONPATH=python $(ORACLE_PYTHON) -m pytest tests/oracle
+	PYTHONPATH=python $(ORACLE_PYTHON) $(PYTEST) --dist loadfile tests/oracle
 
 check-asan check-tsan: check-%: setup-build
 	$(call build,$*,tests/cpp/all)
