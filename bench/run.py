@@ -3,20 +3,30 @@
 import argparse
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import harness
 from harness import GIB, Command
 
 # The peer's fastest micro-batch for each shape.
-PEER_MICRO_BATCH = {"moe-s": 8, "dense-135m": 4, "tiny": 8, "moe-s-agent": 4, "tiny-agent": 8}
-PEER_SFT_MICRO_BATCH = {"moe-s": 4, "dense-135m": 2, "tiny": 8}
+PEER_MICRO_BATCH = {
+    "moe-s": 8,
+    "hybrid-s": 8,
+    "dense-135m": 4,
+    "tiny": 8,
+    "moe-s-agent": 4,
+    "tiny-agent": 8,
+}
+PEER_SFT_MICRO_BATCH = {"moe-s": 4, "hybrid-s": 4, "dense-135m": 2, "tiny": 8}
 LORA_RANK = 16
 MATMUL_PROBE = """
 import timeit, torch
 a = torch.rand(1024, 1024)
 print(min(timeit.repeat(lambda: a @ a, number=1, repeat=50)))
 """
+# The delta rule's products. OpenBLAS 0.3.34 crashes on batches of small matrices.
+BATCH_PROBE = "import torch; a = torch.rand(8, 64, 64); a @ a"
 
 
 def faster_blas(python: str, library: str) -> str | None:
@@ -29,6 +39,16 @@ def faster_blas(python: str, library: str) -> str | None:
     return library if other < own else None
 
 
+def blas_for(arguments: argparse.Namespace, shape: str) -> str | None:
+    library = arguments.peer_blas
+    if library and shape == "hybrid-s":
+        command = [arguments.peer_python, "-c", BATCH_PROBE]
+        if subprocess.run(command, env=os.environ | {"LD_PRELOAD": library}).returncode != 0:
+            print(f"On {shape} that library crashes, so TRL has PyTorch's own", file=sys.stderr)
+            return None
+    return library
+
+
 def peer(arguments: argparse.Namespace, shape: str, *more: object) -> Command:
     micro_batch = (PEER_SFT_MICRO_BATCH if arguments.sft else PEER_MICRO_BATCH)[shape]
     return [
@@ -36,7 +56,7 @@ def peer(arguments: argparse.Namespace, shape: str, *more: object) -> Command:
         harness.HERE / "trl_step.py",
         *("--model", harness.model_folder(shape), "--threads", arguments.threads),
         *("--micro-batch", micro_batch, *more, *["--sft"] * arguments.sft),
-        *(("--blas", arguments.peer_blas) if arguments.peer_blas else ()),
+        *(("--blas", blas) if (blas := blas_for(arguments, shape)) else ()),
     ]
 
 
@@ -70,7 +90,10 @@ def main() -> None:
     parser.add_argument("--no-lora", action="store_true", help="leave out the LoRA rows")
     parser.add_argument("--sft", action="store_true", help="a supervised step, and not GRPO's")
     arguments = parser.parse_args()
-    shapes = arguments.shapes or ["moe-s", "dense-135m", *["moe-s-agent"] * (not arguments.sft)]
+    shapes = arguments.shapes or [
+        *("moe-s", "hybrid-s", "dense-135m"),
+        *["moe-s-agent"] * (not arguments.sft),
+    ]
 
     print(f"{harness.hardware()}; {arguments.threads} threads; median step after the first")
     if arguments.peer_blas:

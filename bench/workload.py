@@ -41,8 +41,43 @@ MOE = COMMON | {
     "rope_theta": 1e6,
     "tie_word_embeddings": False,
 }
+# The mixers of Qwen3.5-35B-A3B, with a quarter of its width and of its heads.
+MIXERS = COMMON | {
+    "hidden_size": 512,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "rope_theta": 1e7,
+}
+HYBRID = MIXERS | {
+    "model_type": "qwen3_5_moe_text",
+    "architectures": ["Qwen3_5MoeForCausalLM"],
+    "vocab_size": 32768,
+    "num_hidden_layers": 8,
+    "full_attention_interval": 4,
+    "num_experts": 32,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 256,
+    "shared_expert_intermediate_size": 256,
+}
+# Its MLP and its head are so small that the mixer is nearly all of the work.
+ONE_LAYER = MIXERS | {
+    "model_type": "qwen3_5_text",
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "vocab_size": 64,
+    "num_hidden_layers": 1,
+    "intermediate_size": 16,
+}
 SHAPES: dict[str, dict[str, Any]] = {
     "moe-s": MOE,
+    "hybrid-s": HYBRID,
+    "recurrent-layer": ONE_LAYER | {"layer_types": ["linear_attention"]},
+    "attention-layer": ONE_LAYER | {"layer_types": ["full_attention"]},
     # SmolLM2-135M's shape.
     "dense-135m": COMMON
     | {
@@ -79,6 +114,8 @@ def make_model(name: str, folder: str | Path) -> None:
     Path(folder).mkdir(parents=True, exist_ok=True)
     _engine.create_model(str(folder), SHAPES[name], 0)
     write_tokenizer(Path(folder), SHAPES[name]["vocab_size"])
+    if SHAPES[name]["model_type"].startswith("qwen3_5"):
+        add_words_as_tokens(Path(folder))
 
 
 def write_tokenizer(folder: Path, vocab_size: int) -> None:
@@ -105,6 +142,18 @@ def write_tokenizer(folder: Path, vocab_size: int) -> None:
     }
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def add_words_as_tokens(folder: Path) -> None:
+    """transformers rebuilds any tokenizer of Qwen3.5 as BPE, and keeps only added tokens whole."""
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    spaced = {"single_word": False, "lstrip": True, "rstrip": True, "normalized": False}
+    tokenizer["added_tokens"] += [
+        {"id": index, "content": word, "special": False, **spaced}
+        for word, index in tokenizer["model"]["vocab"].items()
+        if word not in SPECIAL_TOKENS
+    ]
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
 
 
 def random_texts(model: str | Path, lengths: list[int]) -> list[str]:

@@ -6,14 +6,14 @@ import torch
 from precision import forward_in
 from snowball import Snowball
 from tiny_models.draws import completions_of
-from tiny_models.tensors import fuse
+from tiny_models.tensors import fuse, text_config
 from tiny_models.updates import Update, is_frozen
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, Trainer
 
 
 class Reference:
-    """It runs each completion with its own copy of the prompt."""
+    """It runs each completion with its own copy of the prompt, on the text model of a wrapper."""
 
     def __init__(self, config, precision):
         self.config, self.precision = config, precision
@@ -21,24 +21,28 @@ class Reference:
         if config["model_type"] == "grug_moe":
             self.model = Snowball(config, {})
             return
-        settings = AutoConfig.for_model(**copy.deepcopy(config))
-        self.model = AutoModelForCausalLM.from_config(
-            settings, dtype=self.dtype, attn_implementation="eager", experts_implementation="eager"
-        )
+        # Made within the precision, since RoPE's tables and some routers ask for FP32.
         with forward_in(precision):
-            self.model.model.rotary_emb = type(self.model.model.rotary_emb)(settings)
+            self.model = AutoModelForCausalLM.from_config(
+                AutoConfig.for_model(**copy.deepcopy(text_config(config))),
+                dtype=self.dtype,
+                attn_implementation="eager",
+                experts_implementation="eager",
+            )
 
     def load(self, weights):
         tensors = {
-            name: torch.tensor(values, dtype=self.dtype, requires_grad=not is_frozen(name))
+            name: torch.tensor(values, dtype=self.dtype).requires_grad_(
+                not is_frozen(self.config, name)
+            )
             for name, values in fuse(self.config, weights).items()
         }
         if isinstance(self.model, Snowball):
             self.model.weights = tensors
             return
-        for name, parameter in self.model.named_parameters():
-            parameter.detach().copy_(tensors.pop(name).detach())
-            parameter.grad = None
+        for name, tensor in stored_tensors(self.model).items():
+            tensor.detach().copy_(tensors.pop(name).detach())
+            tensor.grad = None
         assert not tensors, f"transformers has no place for {list(tensors)}"
 
     def forward(self, group, **switches):
@@ -71,10 +75,10 @@ class Reference:
             loss = loss + balance * torch.stack([output.aux_loss for output in outputs]).mean()
         loss.backward()
 
-        parameters = dict(self.model.named_parameters())
+        parameters = stored_tensors(self.model)
         trained = {name: tensor for name, tensor in parameters.items() if tensor.requires_grad}
         gradients = {name: tensor.grad.numpy().copy() for name, tensor in trained.items()}
-        norm = adamw_step(list(trained.values()), options)
+        norm = adamw_step(trained, decayed_names(self.model), options)
         return Update(
             logprobs=torch.cat(logprobs).detach().numpy(),
             loss=loss.item(),
@@ -90,14 +94,29 @@ def clipped_loss(logprobs, completion):
     return -torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage).mean()
 
 
-def adamw_step(tensors, options):
-    """Clips and steps, and returns the gradient's norm. Vectors are the biases and norm gains."""
-    norm = torch.nn.utils.clip_grad_norm_(tensors, options["max_grad_norm"])
+def stored_tensors(model):
+    """Its parameters, and the buffers that its files hold."""
+    tensors = dict(model.named_parameters())
+    if isinstance(model, Snowball):
+        return tensors
+    saved = model.state_dict()
+    return tensors | {name: buffer for name, buffer in model.named_buffers() if name in saved}
+
+
+def decayed_names(model):
+    if isinstance(model, Snowball):
+        return {name for name, tensor in model.named_parameters() if tensor.ndim > 1}
+    return set(Trainer.get_decay_parameter_names(None, model))
+
+
+def adamw_step(tensors, decayed, options):
+    """Clips and steps the named tensors, and returns the gradient's norm."""
+    norm = torch.nn.utils.clip_grad_norm_(tensors.values(), options["max_grad_norm"])
     decay = options["weight_decay"]
     groups = [
-        {"params": [tensor for tensor in tensors if tensor.ndim > 1], "weight_decay": decay},
+        {"params": [tensors[name] for name in tensors if name in decayed], "weight_decay": decay},
         {
-            "params": [tensor for tensor in tensors if tensor.ndim == 1],
+            "params": [tensors[name] for name in tensors if name not in decayed],
             "weight_decay": decay if options.get("weight_decay_all") else 0.0,
         },
     ]

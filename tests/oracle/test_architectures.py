@@ -9,6 +9,9 @@ from record import record
 from reference import Reference
 from safetensors.numpy import load_file
 from tiny_models import grug_tiny
+from tiny_models.adapters import flat_scores
+from tiny_models.draws import random_groups, random_weights
+from tiny_models.files import write_model
 from tiny_models.recorded import RECORDED
 from tiny_models.updates import MARIN_OPTIONS
 from tiny_models.variants import VARIANTS
@@ -50,10 +53,29 @@ def test_bfloat16_errors_over_all_models_are_within_twice_those_of_autocast():
     assert_within_twice_pytorchs(pooled, rms, ceiling=0.05)
 
 
-@pytest.mark.parametrize("name", ["qwen3_moe-fused", "qwen2_moe", "mixtral", "olmoe", "granitemoe"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("qwen3_moe-fused", "qwen2_moe", "mixtral", "olmoe", "granitemoe"),
+        *("qwen3_5_moe_text", "qwen3_next-fused", "gpt_oss"),
+    ],
+)
 def test_the_balance_loss_is_transformers_averaged_over_groups(name):
     errors = errors_by_seed(VARIANTS[name], router_aux_loss_coef=0.3)
     assert_within_twice_pytorchs(errors["float32"], rms, ceiling=1e-5)
+
+
+def test_the_norms_of_a_recurrent_layer_have_transformers_epsilons(tmp_path):
+    """They show only where queries, keys and values are tiny."""
+    variant = VARIANTS["qwen3_5_text-long"]
+    weights, groups = random_weights(variant, 0), random_groups(variant, 0)
+    conv, gain = (f"model.layers.0.linear_attn.{name}.weight" for name in ("conv1d", "norm"))
+    weights[conv] /= 2**14
+    weights[gain] *= 2**11
+    write_model(tmp_path, variant, weights)
+    reference = Reference(variant.config, "float64")
+    reference.load(weights)
+    np.testing.assert_allclose(flat_scores(tmp_path, groups), reference.logprobs(groups), atol=2e-5)
 
 
 @pytest.fixture(scope="module")

@@ -25,6 +25,8 @@ from zerodrift.options import Settings, apply_peft_config
 MODELS = [
     *("llama-biased", "mistral", "qwen2", "qwen3"),
     *("qwen3_moe", "qwen3_moe-fused", "qwen2_moe-mixed", "mixtral", "olmoe", "granitemoe"),
+    *("qwen3_5_text-long", "qwen3_5_moe_text", "qwen3_next", "gpt_oss", "gemma3_text"),
+    *("glm4_moe", "deepseek_v3", "glm4_moe_lite"),
 ]
 SEEDS = range(8)
 QUANTITIES = ("logprobs", "gradients", "updated")

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from reference import stored_tensors
 from safetensors.numpy import load_file
 from tiny_models.draws import random_weights
 from tiny_models.files import write_model
@@ -12,7 +13,10 @@ from transformers import AutoModelForCausalLM
 
 from zerodrift import _engine
 
-IN_TRANSFORMERS = [name for name, variant in VARIANTS.items() if not variant.is_snowball]
+# transformers has no Snowball, and loads Gemma's wrapper only with a vision tower.
+IN_TRANSFORMERS = [
+    name for name, variant in VARIANTS.items() if not variant.is_snowball and name != "gemma3"
+]
 PAIR = ([5, 1, 17, 30, 8, 44, 9], [3, 50, 21, 12, 7, 33])
 
 
@@ -48,10 +52,11 @@ def test_transformers_loads_a_saved_model_with_equal_values(name, dtype, tmp_pat
     model = load_whole(tmp_path / "saved")
 
     assert model.dtype == getattr(torch, dtype)
-    loaded = dict(model.named_parameters())
+    loaded = stored_tensors(model)
     assert loaded.keys() == expected.keys()
     for tensor, values in expected.items():
-        assert torch.equal(loaded[tensor], torch.tensor(values).to(model.dtype)), tensor
+        # transformers keeps some tensors in FP32, and a file may hold those in either type.
+        assert torch.equal(loaded[tensor].to(model.dtype), torch.tensor(values).to(model.dtype))
 
 
 @pytest.mark.parametrize("name", VARIANTS)

@@ -20,4 +20,4 @@ def test_the_router_bias_alone_stays_as_it_was():
     before = load_file(grug_tiny.FOLDER / "model.safetensors")
     after = engine_update(grug_tiny.FOLDER, config, MARIN_OPTIONS, groups).updated
     unchanged = {name for name in before if np.array_equal(before[name], after[name])}
-    assert unchanged == set(filter(is_frozen, before))
+    assert unchanged == {name for name in before if is_frozen(config, name)}

@@ -67,4 +67,5 @@ def test_it_trains_all_of_a_snowball_but_the_router_bias(cli, dataset_file, tmp_
     assert options.items() >= (ALGORITHM | sizes).items()
     after = load_file(run / "final" / "model.safetensors")
     unchanged = {name for name in before if np.array_equal(before[name], after[name])}
-    assert unchanged == set(filter(is_frozen, before)) != set()
+    frozen = {name for name in before if is_frozen(VARIANTS["grug_moe"].config, name)}
+    assert unchanged == frozen != set()

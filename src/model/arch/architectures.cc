@@ -52,6 +52,7 @@ ModelSpec read_architecture(const ConfigReader& config) {
       {"gpt_oss", read_gpt_oss},
       {"granitemoe", read_granitemoe},
       {"grug_moe", read_grug_moe},
+      {"kimi_k2", read_deepseek_v3},
       {"llama", read_llama},
       {"mistral", read_mistral},
       {"mixtral", read_mixtral},

@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 
-from .tensors import fuse, tensor_shapes
+from .tensors import HYBRIDS, fuse, tensor_shapes, wrap
 
 
 def uniform(key, *shape):
@@ -26,17 +26,35 @@ def storable(values, storage):
     return values.astype(np.float16 if storage == "F16" else np.float32).astype(np.float32)
 
 
+def to_scale(model_type, name, values):
+    """Moves uniform `values` to where the tensor of this name has an effect."""
+    if name.endswith("A_log"):
+        # The first head remembers for a hundred tokens, and the last forgets within one.
+        return np.linspace(-4.5, 2.5, len(values)) + values / 4
+    if name.endswith("conv1d.weight"):
+        # SiLU then leaves queries and keys mostly positive. Where q.k is near 0, the norm of the
+        # head's output magnifies every rounding, and one such token would decide an RMS error.
+        return values * 8 * math.sqrt(3 / values.shape[-1])
+    if name.endswith(("sinks", "dt_bias")):
+        return 2 * values
+    if name.endswith("e_score_correction_bias"):
+        return values / 4  # About as far as the sigmoids that it is added to lie apart.
+    if name.endswith("bias"):
+        return values / 2
+    if values.ndim > 1:
+        transposed = model_type == "gpt_oss" and values.ndim == 3
+        return values * math.sqrt(3 / values.shape[-2 if transposed else -1])
+    adds_one = model_type in (*HYBRIDS, "gemma3_text") and "linear_attn.norm" not in name
+    return values / 2 + (0 if adds_one else 1)
+
+
 def random_weights(variant, seed):
     """No gain is 1 and no bias 0, and matrices keep activations near unit size."""
     weights = {}
-    for name, shape in tensor_shapes(variant.config).items():
-        values = uniform(f"{seed}/{name}", *shape)
-        if len(shape) > 1:
-            values *= math.sqrt(3 / shape[-1])
-        else:
-            values = values / 2 + (0 if name.endswith("bias") else 1)
+    for name, shape in tensor_shapes(variant.text).items():
+        values = to_scale(variant.text["model_type"], name, uniform(f"{seed}/{name}", *shape))
         weights[name] = storable(values, variant.storage)
-    return fuse(variant.config, weights) if variant.fused else weights
+    return wrap(variant.config, fuse(variant.text, weights) if variant.fused else weights)
 
 
 def random_groups(variant, seed):
@@ -44,7 +62,7 @@ def random_groups(variant, seed):
 
     def tokens(key, count):
         draws = (uniform(f"{seed}/{key}", count) + 1) / 2
-        return (draws * variant.config["vocab_size"]).astype(int).tolist()
+        return (draws * variant.text["vocab_size"]).astype(int).tolist()
 
     groups = []
     for index, (prompt_length, *lengths) in enumerate(variant.lengths):
@@ -55,7 +73,7 @@ def random_groups(variant, seed):
         ]
         prompt = tokens(f"prompt/{index}", prompt_length)
         # transformers gives the padding token's embedding no gradient, so it must occur.
-        prompt[1] = variant.config.get("pad_token_id", 1)
+        prompt[1] = variant.text.get("pad_token_id", 1)
         groups.append({"prompt_ids": prompt, "completions": completions})
     return groups
 

@@ -17,6 +17,7 @@ needs_grug_tiny = pytest.mark.skipif(
 
 def load():
     """The config, the batch with one group for each sequence, and Marin's update."""
+    config = json.loads((FOLDER / "config.json").read_text())
     expected = load_file(FOLDER / "expected.safetensors")
     scored = expected["loss_mask"] > 0
     groups = []
@@ -35,11 +36,11 @@ def load():
     update = Update(
         logprobs=expected["log_probs"][scored],
         loss=expected["loss"].item(),
-        gradients={k: v for k, v in under("gradient.").items() if not is_frozen(k)},
+        gradients={k: v for k, v in under("gradient.").items() if not is_frozen(config, k)},
         updated=under("updated."),
         metrics={"grad_norm": expected["grad_norm"].item()},
     )
-    return json.loads((FOLDER / "config.json").read_text()), groups, update
+    return config, groups, update
 
 
 def assert_matches(actual, expected):

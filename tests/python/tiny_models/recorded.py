@@ -5,7 +5,6 @@ from pathlib import Path
 import numpy as np
 
 from .draws import uniform
-from .tensors import expert_count
 from .updates import OPTIONS
 
 RECORDED = Path(__file__).with_name("recorded.safetensors")
@@ -13,8 +12,7 @@ SEED = 0
 
 
 def options_for(variant):
-    balanced = expert_count(variant.config) and not variant.is_snowball
-    return OPTIONS | ({"router_aux_loss_coef": 0.3} if balanced else {})
+    return OPTIONS | ({"router_aux_loss_coef": 0.3} if variant.has_balance_loss else {})
 
 
 def sketch(tensors):

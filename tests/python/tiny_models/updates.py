@@ -40,7 +40,7 @@ MARIN_OPTIONS = {
 class Update:
     logprobs: np.ndarray  # of all completions, end to end
     loss: float
-    gradients: dict  # before clipping, in the fused layout, without Snowball's frozen bias
+    gradients: dict  # before clipping, in the fused layout, without the frozen biases
     updated: dict
     metrics: dict
 
@@ -51,8 +51,10 @@ class Update:
         return np.atleast_1d(values).astype(np.float64)
 
 
-def is_frozen(name):
-    return name.endswith("mlp.router.bias")
+def is_frozen(config, name):
+    """Whether it is a bias that only chooses experts. gpt-oss's router bias also weighs them."""
+    snowball = config["model_type"] == "grug_moe"
+    return name.endswith("mlp.router.bias" if snowball else "e_score_correction_bias")
 
 
 def engine_update(folder, config, options, groups):
@@ -61,7 +63,7 @@ def engine_update(folder, config, options, groups):
     return Update(
         logprobs=np.concatenate([row for group in result["logprobs"] for row in group]),
         loss=result["metrics"]["loss"],
-        gradients={name: values for name, values in gradients.items() if not is_frozen(name)},
+        gradients={k: v for k, v in gradients.items() if not is_frozen(config, k)},
         updated=fuse(config, result["updated"]),
         metrics=result["metrics"] | {"advantages": np.concatenate(result["advantages"])},
     )

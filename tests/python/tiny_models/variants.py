@@ -4,37 +4,9 @@ Sizes are multiples of no vector width, windows are shorter than the sequences, 
 a config leaves out tests its default.
 """
 
-from dataclasses import dataclass
-
-
-@dataclass(frozen=True)
-class Variant:
-    config: dict
-    storage: str = "F32"
-    fused: bool = False  # all of a layer's experts in one tensor
-    shards: int = 1
-    # Per group: the prompt's length, then each completion's.
-    lengths: tuple = ((7, 1, 6, 13), (2, 11, 4, 9))
-
-    @property
-    def is_snowball(self):
-        return self.config["model_type"] == "grug_moe"
-
-
-def config(model_type, **keys):
-    sizes = {
-        "vocab_size": 53,
-        "hidden_size": 36,
-        "intermediate_size": 37,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 1024,
-        "bos_token_id": 0,
-        "eos_token_id": 2,
-    }
-    family = "GraniteMoe" if model_type == "granitemoe" else model_type.title().replace("_", "")
-    return {"model_type": model_type, "architectures": [f"{family}ForCausalLM"], **sizes, **keys}
+from .deepseek_variants import DEEPSEEK_VARIANTS
+from .hybrid_variants import HYBRID_VARIANTS
+from .variant import LOCAL_EXPERTS, LONG, QWEN_EXPERTS, YARN, Variant, config, wrapped
 
 
 def snowball(**keys):
@@ -58,8 +30,6 @@ def snowball(**keys):
     return result
 
 
-QWEN_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 11}
-LOCAL_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 13}
 WINDOW = {"use_sliding_window": True, "sliding_window": 5}
 # With heads of 10, these put frequencies in the kept, the blended and the scaled band.
 LLAMA3 = {
@@ -69,7 +39,6 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
-YARN = {"factor": 4.0, "original_max_position_embeddings": 256}
 
 VARIANTS = {
     "grug_moe": Variant(snowball(num_hidden_layers=5), fused=True),
@@ -206,5 +175,64 @@ VARIANTS = {
                 "truncate": False,
             },
         )
+    ),
+    **HYBRID_VARIANTS,
+    # The limit clamps a fifth of the gates, and two fifths of the linear terms.
+    "gpt_oss": Variant(
+        config(
+            "gpt_oss",
+            **LOCAL_EXPERTS,
+            head_dim=10,
+            sliding_window=5,
+            swiglu_limit=0.9,
+            rope_theta=500.0,
+            rope_scaling={"rope_type": "yarn", **YARN, "truncate": False},
+        ),
+        storage="BF16",
+        shards=2,
+    ),
+    # Its default RoPE is YaRN.
+    "gpt_oss-long": Variant(
+        config(
+            "gpt_oss",
+            **LOCAL_EXPERTS,
+            head_dim=14,
+            layer_types=["full_attention", "sliding_attention"],
+            sliding_window=37,
+            swiglu_alpha=1.3,
+            attention_bias=False,
+        ),
+        lengths=LONG,
+    ),
+    **DEEPSEEK_VARIANTS,
+    "gemma3_text": Variant(
+        config(
+            "gemma3_text",
+            hidden_size=42,  # Its root, which scales the embedding, rounds.
+            num_hidden_layers=3,
+            head_dim=10,
+            query_pre_attn_scalar=7,
+            sliding_window=5,
+            sliding_window_pattern=2,
+            rope_theta=500.0,
+            rope_local_base_freq=30.0,
+            rope_scaling={"rope_type": "linear", "factor": 2.5},
+            final_logit_softcapping=1.7,
+        )
+    ),
+    "gemma3": Variant(
+        wrapped(
+            "gemma3_text",
+            head_dim=14,
+            attention_bias=True,
+            layer_types=["full_attention", "sliding_attention"],
+            sliding_window=37,
+            rope_parameters={
+                "full_attention": {"rope_type": "yarn", "rope_theta": 500.0, **YARN},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
+            },
+        ),
+        storage="BF16",
+        lengths=LONG,
     ),
 }
