@@ -33,7 +33,7 @@ struct Measured {
 
 // Trains under the plan on a batch of the longest prompts and completions. Two shorter kinds can
 // take more memory, and follow with `every_extreme`: prompts that all but fill their last page, and
-// groups that fill a head chunk exactly.
+// the longest groups that fill a head chunk exactly.
 Measured measure(const Path& model, Options options, int64_t prompt_length,
                  bool every_extreme = false) {
   options.ignore_eos = true;
@@ -49,12 +49,13 @@ Measured measure(const Path& model, Options options, int64_t prompt_length,
   const int64_t unfilled = prompt_length / kPageSize * kPageSize - 1;
   lengths.resize(2 * rows, unfilled > 0 ? unfilled : prompt_length);
   const Trace trace = rig.train(tiny_dataset(lengths));
-  const int64_t filling =
-      plan.limits.head_rows / (options.prompts_per_step * options.num_generations);
-  if (every_extreme && filling > 0 && filling < options.max_completion_length) {
+  for (int64_t groups = 1; every_extreme && groups <= options.prompts_per_step; ++groups) {
+    const int64_t filling = plan.limits.head_rows / (groups * options.num_generations);
+    if (filling == 0 || filling >= options.max_completion_length) continue;
     rig.options.max_completion_length = filling;
     rig.options.max_steps = 1;
     rig.train(tiny_dataset(lengths));
+    break;
   }
   return {plan, rig.device->memory_use().peak, trace.digests.back()};
 }

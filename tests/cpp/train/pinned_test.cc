@@ -41,6 +41,23 @@ TEST(Pinned, SnowballInBfloat16) {
   expect_digest(tiny_model("grug_moe"), options, "30d89b09d5b2a66e38197a78151455d8");
 }
 
+TEST(Pinned, RecurrentLayersInBothDtypes) {
+  Options options = tiny_options();
+  expect_digest(tiny_model("qwen3_5_moe_text"), options, "P1");
+  options.dtype = "bfloat16";
+  expect_digest(tiny_model("qwen3_next"), options, "P2");
+}
+
+TEST(Pinned, SinksAndClampedExperts) { expect_digest(tiny_model("gpt_oss"), tiny_options(), "P3"); }
+
+TEST(Pinned, LatentAttentionAndGroupedRouting) {
+  expect_digest(tiny_model("deepseek_v3"), tiny_options(), "P4");
+}
+
+TEST(Pinned, GeluAndCappedLogits) {
+  expect_digest(tiny_model("gemma3_text"), tiny_options(), "P5");
+}
+
 // The models above are too small for a sum to reach a second chain or block, or a tensor a second
 // leaf.
 TEST(Pinned, SumsLongerThanAChainAndABlock) {
