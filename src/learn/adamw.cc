@@ -60,7 +60,8 @@ AdamW::Trial AdamW::try_step(const MasterWeights& master, const Gradients& gradi
   std::vector<AdamTensors> tensors;
   for (size_t i = 0; i < trained_.size(); ++i) {
     const ParameterId id = trained_[i];
-    const bool decays = options_.weight_decay_all || parameters_[id].is_matrix() || parameters_[id].role == Role::kVector;
+    const bool decays = options_.weight_decay_all || parameters_[id].is_matrix() ||
+                        parameters_[id].role == Role::kVector;
     tensors.push_back({master.held(id), gradients.totals()[id], first_moments_[i],
                        second_moments_[i],
                        decays ? static_cast<float>(learning_rate * options_.weight_decay) : 0.0F});

@@ -43,19 +43,19 @@ TEST(Pinned, SnowballInBfloat16) {
 
 TEST(Pinned, RecurrentLayersInBothDtypes) {
   Options options = tiny_options();
-  expect_digest(tiny_model("qwen3_5_moe_text"), options, "P1");
+  expect_digest(tiny_model("qwen3_5_moe_text"), options, "48c028ebb0345dafd10561f713aa5762");
   options.dtype = "bfloat16";
-  expect_digest(tiny_model("qwen3_next"), options, "P2");
+  expect_digest(tiny_model("qwen3_next"), options, "a651512d18c7d525686dceacea13a99e");
 }
 
-TEST(Pinned, SinksAndClampedExperts) { expect_digest(tiny_model("gpt_oss"), tiny_options(), "P3"); }
+TEST(Pinned, SinksAndClampedExperts) { expect_digest(tiny_model("gpt_oss"), tiny_options(), "31749f39fa688b7369b1d1a3bc680cb5"); }
 
 TEST(Pinned, LatentAttentionAndGroupedRouting) {
-  expect_digest(tiny_model("deepseek_v3"), tiny_options(), "P4");
+  expect_digest(tiny_model("deepseek_v3"), tiny_options(), "e6dcca9f89c48d5232bf22cac2610c90");
 }
 
 TEST(Pinned, GeluAndCappedLogits) {
-  expect_digest(tiny_model("gemma3_text"), tiny_options(), "P5");
+  expect_digest(tiny_model("gemma3_text"), tiny_options(), "cf822693090a9a41e4ce41dc76087d0b");
 }
 
 // The models above are too small for a sum to reach a second chain or block, or a tensor a second
