@@ -29,9 +29,14 @@ TOKENIZER_FILES = [
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 ]
+PROCESSOR_FILES = [
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+]
 _SMALL_FILES = [
     *TOKENIZER_FILES,
-    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
+    *PROCESSOR_FILES,
     *("config.json", "generation_config.json", "adapter_config.json", "base_model.json"),
     "adapter_model.safetensors",  # Its tensors say what is adapted, so a plan needs it too.
 ]

@@ -131,7 +131,13 @@ class Model:
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
-            raise InputError(f"{self.folder} has no tokenizer.json, so it cannot take text")
+            problem = f"{self.folder} has no tokenizer.json, so it cannot take text"
+            if read_object(self.folder / "tokenizer_config.json").get("auto_map"):
+                problem += (
+                    ". Its tokenizer is code in its repository, which is never run; convert it to "
+                    "a tokenizer.json, and give that as processing_class"
+                )
+            raise InputError(problem)
         return self.tokenizer
 
     def for_prompts(self, dataset: Dataset, settings: Settings) -> Model:

@@ -2,12 +2,13 @@
 
 import hashlib
 import json
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from zerodrift.errors import InputError
-from zerodrift.hub import resolve_model
+from zerodrift.hub import PROCESSOR_FILES, resolve_model
 from zerodrift.terminal import notice
 from zerodrift.worker import refusing
 
@@ -60,12 +61,26 @@ def _save_peft(model: Any, output_dir: Path) -> Path:
     return _save(model, output_dir, base_folder, save_embedding_layers=False)
 
 
+def _copy_processor(model: Any, folder: Path) -> None:
+    """A multimodal model's servers need these files, which `save_pretrained` does not write."""
+    try:
+        source = source_folder(model)
+    except InputError:
+        notice("the model's own files were not found, so what is saved may lack its processor")
+        return
+    for name in PROCESSOR_FILES:
+        if (source / name).exists():
+            shutil.copyfile(source / name, folder / name)
+
+
 def _save(model: Any, output_dir: Path, base: Path | None = None, **options: Any) -> Path:
     """The folder is named by its contents, so a resume finds it, and no other model replaces it."""
     output_dir.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=output_dir) as scratch:
         staged = Path(scratch, "model")
         model.save_pretrained(str(staged), **options)
+        if base is None and hasattr(getattr(model, "config", None), "vision_config"):
+            _copy_processor(model, staged)
         digest = hashlib.sha256()
         if base is not None:
             path = next(staged.rglob("adapter_config.json"))  # A named adapter has a subfolder.

@@ -86,6 +86,15 @@ bool Adapters::passed_over_experts() const {
          std::ranges::none_of(all_, [](const Adapter& adapter) { return adapter.experts > 0; });
 }
 
+bool Adapters::passed_over_recurrent_layers() const {
+  const auto within = [](const char* mixer) {
+    return [mixer](const std::string& module) { return module.find(mixer) != std::string::npos; };
+  };
+  return std::ranges::any_of(candidates_, within(".linear_attn.")) &&
+         std::ranges::any_of(all_, within(".self_attn."), &Adapter::module) &&
+         std::ranges::none_of(all_, within(".linear_attn."), &Adapter::module);
+}
+
 std::vector<float> initial_values(const Parameter& parameter, int64_t seed) {
   std::vector<float> values(parameter.size());
   if (parameter.starts_at_zero) return values;

@@ -70,6 +70,8 @@ class Adapters {
   // Whether targets passed over the routed experts, as PEFT's do in this family, and left them all
   // without adapters.
   bool passed_over_experts() const;
+  // Whether, in a hybrid, attention has adapters and the recurrent mixers have none.
+  bool passed_over_recurrent_layers() const;
 
  private:
   bool is_target(const std::string& module, bool routed);

@@ -42,7 +42,8 @@ ConfigReader::Found ConfigReader::find(const Key& key, bool required) const {
                          json_line(*found.value), name, json_line(*it)));
     }
   }
-  if (required && found.value == nullptr) refuse(fmt::format("{} is missing", found.name));
+  if (required && found.value == nullptr)
+    refuse(fmt::format("{} is missing", fmt::join(key.names, " or ")));
   return found;
 }
 

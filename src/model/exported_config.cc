@@ -4,6 +4,12 @@ namespace zerodrift {
 namespace {
 
 constexpr const char* kTextConfig = "text_config";
+constexpr const char* kTied = "tie_word_embeddings";
+
+// Code in another repository is named as in "owner/name--module.Class".
+bool names_own_code(const Json& auto_map) {
+  return auto_map.is_object() && auto_map.dump().find("--") == std::string::npos;
+}
 
 void mend(Json& config) {
   if (!config.value("quantization_config", Json()).is_null()) config.erase("quantization_config");
@@ -31,7 +37,15 @@ Json own_dtype(const Json& config) {
 
 Json exported_config(Json config) {
   mend(config);
-  if (config.value(kTextConfig, Json()).is_object()) mend(config[kTextConfig]);
+  // A repository's own code is not saved, so the config must name one of transformers' classes.
+  if (config.value("model_type", Json()) == "kimi_k2") config["model_type"] = "deepseek_v3";
+  if (names_own_code(config.value("auto_map", Json()))) config.erase("auto_map");
+  if (config.value(kTextConfig, Json()).is_object()) {
+    mend(config[kTextConfig]);
+    // transformers ties a wrapper's embeddings by the wrapper's own flag alone.
+    const Json tied = config[kTextConfig].value(kTied, Json());
+    if (config.value(kTied, Json()).is_null() && !tied.is_null()) config[kTied] = tied;
+  }
   return config;
 }
 

@@ -39,6 +39,11 @@ Model::Model(std::string config_text, ModelSpec spec, const AdapterSpec& adapter
         "As in PEFT, these lora_target_modules leave this architecture's routed experts frozen. "
         "To adapt them, add experts.gate_up_proj and experts.down_proj.");
   }
+  if (adapters_.passed_over_recurrent_layers()) {
+    spec_.notices.emplace_back(
+        "These lora_target_modules adapt attention, but not the recurrent layers that stand in its "
+        "place. To adapt those too, use all-linear, or add the projections of linear_attn.");
+  }
   for (Parameter& parameter : parameters_) parameter.trained = parameter.adapter;
   lowest_trained_layer_ = parameters_[adapters_.all().front().a].layer;
 }

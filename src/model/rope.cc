@@ -105,8 +105,9 @@ RopeSpec read_rope(const ConfigReader& config, int64_t head_dim, double default_
       rope.positive(share_key, config.positive(share_key, default_share.value_or(1)));
   const auto rotated = static_cast<int64_t>(static_cast<double>(head_dim) * std::min(share, 2.0));
   if (rotated < 2 || rotated > head_dim || rotated % 2 != 0) {
-    config.refuse(fmt::format("{} is {}, but must turn an even number of a head's {} coordinates",
-                              share_key, share, head_dim));
+    config.refuse(
+        fmt::format("{} is {}, but must turn an even number of the {} coordinates (head_dim)",
+                    share_key, share, head_dim));
   }
   rope.support_only("full_attention", {});
   rope.support_only("sliding_attention", {});

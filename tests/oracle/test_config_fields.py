@@ -50,6 +50,7 @@ OTHER_VALUES = {
     "bos_token_id": 3,
     "pad_token_id": 3,
     "num_key_value_heads": 1,
+    "num_experts_per_tok": 1,
     "linear_conv_kernel_dim": 1,
     "n_group": 2,
     "topk_group": 1,
@@ -57,7 +58,23 @@ OTHER_VALUES = {
     "swiglu_limit": 0.5,
     "attn_logit_softcapping": 0.5,
 }
-REFUSED = {}
+REFUSED = {
+    "qwen3_5_text": {"hidden_act", "linear_conv_kernel_dim"},
+    # A quarter of twice their head_dim is odd.
+    "qwen3_5_moe_text": {"hidden_act", "linear_conv_kernel_dim", "head_dim"},
+    "qwen3_next": {"hidden_act", "linear_conv_kernel_dim", "head_dim"},
+    "gpt_oss": {"hidden_act"},
+    "glm4_moe": {"hidden_act"},
+    "deepseek_v3": {"hidden_act", "num_key_value_heads"},
+    "glm4_moe_lite": {"hidden_act", "num_key_value_heads"},
+    "gemma3_text": {"hidden_activation", "use_bidirectional_attention", "attn_logit_softcapping"},
+}
+# With its default for these, transformers cannot run the tiny model.
+NO_DEFAULT = {
+    "deepseek_v3": {"num_key_value_heads"},
+    "glm4_moe_lite": {"num_key_value_heads"},
+    "gemma3_text": {"num_attention_heads"},
+}
 
 
 def declared_fields(config):
@@ -130,7 +147,7 @@ def test_another_value_of_a_field_is_implemented_or_refused_by_name(family, tmp_
 @pytest.mark.parametrize("family", BASES)
 def test_a_field_that_is_left_out_has_transformers_default_or_is_asked_for(family, tmp_path):
     base = BASES[family]
-    for name in base.keys() - {"model_type"}:
+    for name in base.keys() - {"model_type", *NO_DEFAULT.get(family, ())}:
         config = {key: value for key, value in base.items() if key != name}
         if reason := refusal(config, tmp_path):
             assert name in reason

@@ -5,8 +5,15 @@ import json
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from released import write_release
 from runs import SMALL_RUN, digest, logs, variety
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    Mxfp4Config,
+    Qwen3_5ForConditionalGeneration,
+)
 
 from zerodrift import GRPOConfig, GRPOTrainer, toy
 from zerodrift.errors import InputError
@@ -52,6 +59,30 @@ def test_a_peft_model_is_trained_as_it_is_in_memory(base, tmp_path):
     named = json.loads((final / "adapter_config.json").read_text())["base_model_name_or_path"]
     loaded = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(named), final)
     assert first_rollout_error(loaded, tmp_path / "run") < 1e-5
+
+
+def test_a_wrapper_that_comes_with_its_tokenizer_keeps_its_processor(base, tmp_path):
+    source = tmp_path / "source"
+    write_release(source, "qwen3_5")
+    (source / "preprocessor_config.json").write_text('{"patch_size": 2}')
+    GRPOTrainer(
+        Qwen3_5ForConditionalGeneration.from_pretrained(source),
+        variety,
+        GRPOConfig(tmp_path / "run", **SMALL_RUN),
+        toy.rows()[:6],
+        processing_class=AutoTokenizer.from_pretrained(base),
+    ).save_model(tmp_path / "saved")
+    assert (tmp_path / "saved/preprocessor_config.json").read_text() == '{"patch_size": 2}'
+
+
+def test_a_quantization_config_is_taken_if_it_only_asks_to_dequantize(base, tmp_path):
+    def asking(**fields):
+        keywords = {"quantization_config": Mxfp4Config(**fields)}
+        return trainer(base, tmp_path / "a", model_init_kwargs=keywords)
+
+    assert digest(asking(dequantize=True)) == digest(trainer(base, tmp_path / "b"))
+    with pytest.raises(InputError, match="no quantisation"):
+        asking()
 
 
 def test_a_model_from_no_files_needs_a_tokenizer(base, tmp_path):

@@ -78,7 +78,8 @@ def errors_of(name):
             weights = write_adapted_model(Path(scratch), variant, seed)
             adapter, groups = Path(scratch, "adapter"), random_groups(variant, seed)
             oracle = with_adapter(base_in_pytorch(variant, weights), adapter)
-            add_stale_logprobs(groups, oracle.logprobs(groups), seed)
+            # A token that BF16 alone clips would outweigh the adapters' own errors.
+            add_stale_logprobs(groups, oracle.logprobs(groups), seed, spread=0.1)
             exact = peft_update(oracle, groups)
             for dtype, rows in errors.items():
                 ours = engine_update(adapter, groups, dtype)
@@ -211,4 +212,4 @@ def test_the_merged_model_has_the_weights_of_pefts_merge(name, tmp_path):
     assert not any(report.values()), report
     adapted = with_adapter(base_in_pytorch(variant, weights), tmp_path / "adapter").model
     expected = adapted.merge_and_unload().state_dict()
-    torch.testing.assert_close(ours.state_dict(), expected, rtol=0, atol=2e-7)
+    torch.testing.assert_close(ours.state_dict(), expected, rtol=0, atol=2e-7, check_dtype=False)

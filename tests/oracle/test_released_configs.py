@@ -1,7 +1,7 @@
 """The engine reads released configs, and counts their parameters as transformers does.
 
-released_configs/ restates each model's config.json, with the keys that we have no use for. The files
-are not copies of the hub's, so the published totals below tie their shapes to the releases.
+released_configs/ restates each model's config.json, with the keys that we have no use for. The
+files are not copies of the hub's, so the published totals below tie their shapes to the releases.
 """
 
 import json

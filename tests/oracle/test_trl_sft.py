@@ -13,6 +13,7 @@ from datasets import Dataset
 from tiny_models.draws import random_weights
 from tiny_models.files import write_model
 from tiny_models.variants import VARIANTS, Variant
+from tool_templates import write_tokenizer
 from transformers import AutoTokenizer, EarlyStoppingCallback, TrainingArguments
 from trl_replay import assert_same_weights
 
@@ -282,6 +283,23 @@ def test_a_reply_ends_with_its_own_turn_under_other_templates(
         if on
     )
     assert tokenizer.decode([token for token, _ in first]) == expected
+
+
+@pytest.mark.parametrize("name", ["glm4moe", "glm4_7"])
+def test_under_glm_a_reply_ends_with_the_next_speakers_header(name, tmp_path):
+    tokenizer = Tokenizer.load(write_tokenizer(tmp_path, "glm", template(name)))
+    call = assistant("", tool_calls=[CALL])
+    result = {"role": "tool", "content": "5"}
+    messages = [user("Q1"), call, result, assistant("A1"), user("Q2"), assistant("A2")]
+    chats = [Conversation("", [], messages[:length], {}) for length in (6, 2)]
+    whole, cut = tokenizer.encode_conversations(chats, find_replies=True)
+    pairs = itertools.groupby(zip(whole.ids, whole.in_reply, strict=True), lambda pair: pair[1])
+    replies = [[token for token, _ in run] for on, run in pairs if on]
+    texts = tokenizer.decode(replies, skip_special_tokens=False)
+    endings = ["</tool_call><|observation|>", "A1<|user|>", "A2<|user|>"]
+    assert [text[-len(end) :] for text, end in zip(texts, endings, strict=True)] == endings
+    assert tokenizer.borrowed_closings() == [whole.ids[-1], cut.ids[-1]]
+    assert tokenizer.encode_conversations(chats, find_replies=False)[0].ids == whole.ids
 
 
 def test_a_reply_keeps_a_first_character_that_the_generation_prompt_has_too(base, tmp_path):

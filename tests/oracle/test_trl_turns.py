@@ -1,5 +1,6 @@
 """Our reading of sampled turns, and the ids of tools' results, against TRL's, live."""
 
+import json
 import random
 import re
 from importlib.resources import files
@@ -34,6 +35,8 @@ TEMPLATES = {
     "glm4_7": "glm",
     "glm5_1": "glm",
     "gptoss": "gpt-oss",
+    "deepseekv3": "deepseek",
+    "deepseekv3_v5": "deepseek",
 }
 TYPES = {"a": "integer", "b": "number", "note": "string", "flag": "boolean", "items": "array"}
 PARAMETERS = {name: {"type": kind, "description": name} for name, kind in TYPES.items()}
@@ -92,6 +95,9 @@ class Pair:
     def sampled(self, reply):
         """The ids with which a model would write the reply after the question."""
         options = self.variables | {"tools": SCHEMAS}
+        if self.family == "deepseek" and "tool_calls" in reply:
+            arguments = (json.dumps(call["function"]["arguments"]) for call in reply["tool_calls"])
+            reply = reply | {"tool_calls": calling(*arguments)["tool_calls"]}
         closed = self.ours.render([QUESTION, reply], options | {"add_generation_prompt": False})
         opened = self.ours.render([QUESTION], options)
         # The prompt may have opened or closed the reasoning in another way than this reply does.
@@ -189,7 +195,7 @@ def test_a_result_that_spells_control_tokens_has_trls_text_but_not_the_tokens(pa
 
 def test_every_turn_ends_with_a_stop_token(pair):
     assert {pair.sampled(reply)[-1] for reply in REPLIES} <= set(pair.format.stop_tokens)
-    assert pair.format.shows_schemas
+    assert pair.format.shows_schemas == (pair.family != "deepseek")
 
 
 @pytest.mark.parametrize("name", ["smollm2", "llama3", "qwen2_5_vl"])

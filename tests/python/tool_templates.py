@@ -1,5 +1,7 @@
 """Small chat templates that call tools, and byte-level tokenizers with each family's tokens."""
 
+# ruff: noqa: RUF001 (DeepSeek's tokens have full-width bars)
+
 import json
 from pathlib import Path
 from typing import NamedTuple
@@ -50,6 +52,16 @@ FAMILIES = {
     ),
     "gpt-oss": Tokens(
         "<|return|> <|endoftext|> <|start|> <|end|> <|message|> <|channel|> <|constrain|> <|call|>"
+    ),
+    "deepseek": Tokens(
+        "<｜end▁of▁sentence｜> <｜▁pad▁｜> <｜begin▁of▁sentence｜>",
+        "<｜User｜> <｜Assistant｜> <think> </think> <｜tool▁sep｜> "
+        + " ".join(
+            f"<｜tool▁{part}▁{edge}｜>"
+            for part in ("call", "calls", "output", "outputs")
+            for edge in ("begin", "end")
+        ),
+        bos="<｜begin▁of▁sentence｜>",
     ),
     "granite3": Tokens(f"{_GRANITE} <|tool_call|>"),
     "granite4": Tokens(_GRANITE, _TAGS),

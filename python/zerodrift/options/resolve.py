@@ -157,7 +157,11 @@ def _read_model_init_kwargs(settings: Settings) -> None:
         dtype = str(value).removeprefix("torch.") if key in ("dtype", "torch_dtype") else None
         if value is None or (key == "revision" and isinstance(value, str)):
             continue
-        if key in _MODEL_TUNING or dtype == "auto":
+        if (
+            key in _MODEL_TUNING
+            or dtype == "auto"
+            or (key == "quantization_config" and _widens(value))
+        ):
             settings.tuning.append(name)
         elif dtype == "bfloat16":
             settings.derive("dtype", dtype, name)
@@ -168,6 +172,14 @@ def _read_model_init_kwargs(settings: Settings) -> None:
             )
         elif dtype != "float32":  # Master weights are FP32 under either dtype.
             raise InputError(f"{name} must be float32 or bfloat16, not {dtype}")
+
+
+def _widens(quantization: Any) -> bool:
+    """Whether it is like `Mxfp4Config(dequantize=True)`, and so asks for what loading does."""
+    fields = (
+        quantization if isinstance(quantization, dict) else getattr(quantization, "__dict__", {})
+    )
+    return fields.get("dequantize") is True
 
 
 def _settle_strategies(settings: Settings) -> None:

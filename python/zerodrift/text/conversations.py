@@ -4,6 +4,7 @@ The ids are always those of one rendering of the whole conversation. Other rende
 things in it, since a template may write a turn differently once another follows.
 """
 
+import contextlib
 import json
 import os
 import re
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 
 from zerodrift.data.rows import excerpt
 from zerodrift.errors import InputError
+from zerodrift.text import turns
 from zerodrift.text.auto_tokenizer import Source, Template
 
 Messages = list[dict[str, Any]]
@@ -38,14 +40,40 @@ class Encoded(NamedTuple):
     notices: dict[str, str]  # by topic, what the template did that the user may not expect
 
 
+class Closings(NamedTuple):
+    """The next speaker's header, where that is all that ends a reply (GLM); otherwise ""."""
+
+    of_text: str
+    of_call: str
+
+
+def borrowed_closings(source: Source, variables: dict[str, Any]) -> Closings:
+    def closing(turn: turns.Message, following: turns.Message) -> str:
+        with contextlib.suppress(InputError):  # If the rows fail too, they say so.
+            renderer = turns.Renderer(source, variables)
+            if (token := renderer.borrowed_closing(turn, following)) is not None:
+                return str(renderer.tokenizer.decode([token]))
+        return ""
+
+    result = {"role": "tool", "name": "tool", "content": "result"}
+    of_text = closing(turns.REPLY, turns.QUESTION)
+    return Closings(of_text, of_text and closing(turns.calling("tool", {}), result))
+
+
 def encode(
     source: Source, conversations: list[Conversation], find_replies: bool
 ) -> tuple[list[Encoded], bool]:
     """Also returns whether the template asked for the date."""
     template, results = Template(source), []
+    closings: dict[object, Closings] = {}  # by what chooses among a tokenizer's templates
     for conversation in conversations:
+        variables = conversation.variables
+        choice = (variables.get("chat_template"), variables.get("tools") is None)
+        if choice not in closings:
+            closings[choice] = borrowed_closings(source, variables)
         try:
-            results.append(_Rendering(template, conversation).encode(find_replies))
+            rendering = _Rendering(template, conversation, closings[choice])
+            results.append(rendering.encode(find_replies))
         except InputError as error:
             raise InputError(f"{conversation.place}: {error}") from None
     return results, template.dated
@@ -57,15 +85,19 @@ def common_length(first: Any, second: Any) -> int:
 
 
 class _Rendering:
-    def __init__(self, template: Template, conversation: Conversation) -> None:
+    def __init__(self, template: Template, conversation: Conversation, closings: Closings) -> None:
         self._template = template
+        self._closings = closings
         self._prompt = conversation.prompt
         self._messages = conversation.prompt + conversation.rest
         self._variables = conversation.variables
         self._text: str = self._render(self._messages)
+        last = self._messages[-1]
+        closing = closings.of_call if last.get("tool_calls") else closings.of_text
+        self._whole = self._text + closing * (last["role"] == "assistant")
 
     def encode(self, find_replies: bool) -> Encoded:
-        whole = self._tokenize(self._text)
+        whole = self._tokenize(self._whole)
         prompt_ids = self._render(self._prompt, True, tokenize=True) if self._prompt else []
         in_reply = self._reply_mask(whole["offset_mapping"]) if find_replies else None
         return Encoded(whole["input_ids"], prompt_ids, in_reply, dict(self._notices()))
@@ -78,14 +110,19 @@ class _Rendering:
         choice = (self._variables.get(name) for name in ("chat_template", "tools"))
         if _MARKS_REPLIES.search(self._template.tokenizer.get_chat_template(*choice)):
             asked = dict.fromkeys(("tokenize", "return_dict", "return_assistant_tokens_mask"), True)
-            return list(self._render(self._messages, **asked)["assistant_masks"])
+            marked = list(self._render(self._messages, **asked)["assistant_masks"])
+            return marked + [1] * (len(offsets) - len(marked))
         roles = enumerate(message["role"] for message in self._messages)
-        spans = [self._span_of(index) for index, role in roles if role == "assistant"]
+        spans = [self._closed(*self._span_of(i)) for i, role in roles if role == "assistant"]
         # Some tokenizers trim the offsets of a blank token to an empty range at its end.
         return [
             any(start < last and min(first, last - 1) < end for start, end in spans)
             for first, last in offsets
         ]
+
+    def _closed(self, start: int, end: int) -> tuple[int, int]:
+        header = next((one for one in self._closings if self._whole.startswith(one, end)), "")
+        return start, end + len(header) * (end > start)
 
     def _span_of(self, index: int) -> tuple[int, int]:
         """The characters of a reply: what follows the assistant's header, to the turn's end."""

@@ -7,6 +7,8 @@ last `start_anchor` of the prompt. Each field of the message is the text between
 Every pattern here runs on whatever a model samples, so each must stay fast on a long, broken reply.
 """
 
+# ruff: noqa: RUF001 (DeepSeek's tokens have full-width bars)
+
 import re
 from typing import Any
 
@@ -45,6 +47,8 @@ _CHATML_HEADER = r"<\|im_start\|>assistant\n"
 # Granite 3 may write its `controls`, as JSON, after the role.
 _GRANITE_HEADER = r"<\|start_of_role\|>assistant[^<]*<\|end_of_role\|>"
 _THINK = {"open": "<think>"} | _text("</think>")
+# Where the prompt may open the reasoning, reasoning is whatever stands before a </think>.
+_BEFORE_END_OF_THINK = {"open_pattern": r"\G\s*+(?:<think>)?(?=.*</think>)"} | _text("</think>")
 _END_OF_CALL = _any_of("</tool_call>")
 
 
@@ -71,9 +75,8 @@ _QWEN_XML = _template(
 # <tool_call>add<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>
 # A turn has no closing token: the model stops by writing the next speaker's header.
 _GLM = _template(
-    # The prompt may open the reasoning, so reasoning is whatever stands before a </think>.
     r"<\|assistant\|>(?:<think></think>|<think>)?",
-    reasoning_content={"open_pattern": r"\G\s*+(?:<think>)?(?=.*</think>)"} | _text("</think>"),
+    reasoning_content=_BEFORE_END_OF_THINK,
     content=_text("<|observation|>", "<|user|>"),
     tool_calls=_calls(
         r"<tool_call>(?P<name>[^\s<]+)\s*",
@@ -107,6 +110,21 @@ _GPT_OSS = _template(
     ),
 )
 
+
+def _deepseek(name: str, arguments_end: str = "") -> ResponseTemplate:
+    """A turn that follows a tool's result has no header of its own."""
+    begin, end = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
+    return _template(
+        r"(?:<｜Assistant｜>|<｜tool▁outputs?▁end｜>)(?:</think>|<think>\n?)?",
+        reasoning_content=_BEFORE_END_OF_THINK,
+        content=_text("<｜end▁of▁sentence｜>"),
+        tool_calls=_calls(
+            rf"(?:{begin})?<｜tool▁call▁begin｜>{name}",
+            rf"{arguments_end}<｜tool▁call▁end｜>\s*(?:{end})?",
+        ),
+    )
+
+
 # For chat templates that write `tool_calls`: the one that reads such a call back is the model's.
 FAMILIES = {
     "Hermes (Qwen2.5, Qwen3)": _hermes(_CHATML_HEADER, "<|im_end|>"),
@@ -114,6 +132,8 @@ FAMILIES = {
     "Llama 3": _LLAMA,
     "GLM": _GLM,
     "gpt-oss": _GPT_OSS,
+    "DeepSeek-V3": _deepseek(r"function<｜tool▁sep｜>(?P<name>[^\n]+)\n```json\n", r"\n```"),
+    "DeepSeek-V3.1": _deepseek(r"(?P<name>[^<]+)<｜tool▁sep｜>"),
     "Granite 4": _hermes(_GRANITE_HEADER, "<|end_of_text|>"),
 }
 

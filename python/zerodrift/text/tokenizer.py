@@ -100,6 +100,11 @@ class Tokenizer:
         self._announce_date(dated)
         return results
 
+    def borrowed_closings(self, variables: Variables = None) -> list[int]:
+        """The headers that end a reply, under a chat template that closes none itself."""
+        headers = worker.call(conversations.borrowed_closings, self._source, dict(variables or {}))
+        return [token for header in headers for token in self.encode_completion(header)]
+
     def tool_format(self, variables: Variables = None) -> ToolFormat:
         """Raises InputError if the model cannot call tools. `variables` go to the chat template."""
         return worker.call(tool_probe.tool_format, self._source, dict(variables or {}))

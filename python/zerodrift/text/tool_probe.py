@@ -10,14 +10,13 @@ from zerodrift.text import response_templates, turns
 from zerodrift.text.auto_tokenizer import Source
 from zerodrift.text.conversations import common_length
 from zerodrift.text.response_templates import ResponseTemplate
-from zerodrift.text.turns import QUESTION, Message, ToolFormat
+from zerodrift.text.turns import QUESTION, REPLY, Message, ToolFormat
 from zerodrift.worker import refusing
 
 # Lower-case letters, which even a toy vocabulary can spell.
 _NAME, _PARAMETER, _VALUE, _OUTPUT = "probetool", "probekey", "probevalue", "probeoutput"
 _CALL = turns.calling(_NAME, {_PARAMETER: _VALUE})
 _RESULT = {"role": "tool", "name": _NAME, "content": _OUTPUT}
-_REPLY = {"role": "assistant", "content": "reply"}
 _SCHEMA = {
     "type": "function",
     "function": {
@@ -75,20 +74,12 @@ class _Probe:
             cause = "its chat template ends a turn with no special token of the tokenizer"
             raise _refusal(cause, _OTHER_TEMPLATE)
         unwritten = map(self._tokenizer.get_added_vocab().get, response_templates.UNWRITTEN_STOPS)
-        stops = {after_call, self._closing_token(_REPLY, QUESTION), *unwritten}
+        stops = {after_call, self._closing_token(REPLY, QUESTION), *unwritten}
         return tuple(sorted(token for token in stops if token is not None))
 
     def _closing_token(self, turn: Message, following: Message) -> int | None:
-        """The special token that ends `turn`, or else the one that opens `following` (GLM)."""
-        closed = self._renderer.ids([QUESTION, turn], opens_reply=False)
-        last = next((t for t in reversed(closed) if self._tokenizer.decode([t]).strip()), None)
-        if last is not None and self._is_special(last):
-            return last
-        longer = self._renderer.ids([QUESTION, turn, following])
-        return next(filter(self._is_special, longer[common_length(closed, longer) :]), None)
-
-    def _is_special(self, token: int) -> bool:
-        return token in self._added and bool(self._added[token].special)
+        own = self._renderer.own_closing(turn)
+        return self._renderer.borrowed_closing(turn, following) if own is None else own
 
     def _own_response_template(self) -> ResponseTemplate | None:
         template: ResponseTemplate | None = self._tokenizer.response_template

@@ -4,6 +4,8 @@ An episode's ids are only ever appended to: no sampled token is encoded again. T
 take a `Source` or a `Template` run in the worker process.
 """
 
+import functools
+import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,6 +18,7 @@ Message = dict[str, Any]
 Schemas = Sequence[Mapping[str, Any]]
 
 QUESTION: Message = {"role": "user", "content": "question"}
+REPLY: Message = {"role": "assistant", "content": "reply"}
 # Arguments nested much deeper would pass Python's recursion limit when copied or saved.
 _MAX_NESTING = 100
 
@@ -98,12 +101,46 @@ class Renderer:
             choice = (variables.get(name) for name in ("chat_template", "tools"))
             self._variables["chat_template"] = self.tokenizer.get_chat_template(*choice)
 
+    @functools.cached_property
+    def _added(self) -> Any:
+        return self.tokenizer.added_tokens_decoder
+
     def ids(self, messages: list[Message], opens_reply: bool = True, **options: Any) -> list[int]:
         fixed = {"tokenize": True, "return_dict": False, "add_generation_prompt": opens_reply}
-        return list(self._template.apply(messages, **self._variables | fixed | options))
+        keywords = self._variables | fixed | options
+        try:
+            return list(self._template.apply(messages, **keywords))
+        except InputError:  # DeepSeek's templates take a call's arguments only as text.
+            return list(self._template.apply(list(map(_with_text_arguments, messages)), **keywords))
+
+    def own_closing(self, turn: Message) -> int | None:
+        """The special token that ends `turn`, if there is one."""
+        closed = self.ids([QUESTION, turn], opens_reply=False)
+        last = next((t for t in reversed(closed) if self.tokenizer.decode([t]).strip()), None)
+        return last if last is not None and self._is_special(last) else None
+
+    def borrowed_closing(self, turn: Message, following: Message) -> int | None:
+        """For a turn with no closing of its own (GLM), the special token that opens the next."""
+        if self.own_closing(turn) is not None:
+            return None
+        closed = self.ids([QUESTION, turn], opens_reply=False)
+        longer = self.ids([QUESTION, turn, following])
+        # Counted, since a template may rewrite the turn once another follows.
+        earlier = len(list(filter(self._is_special, closed)))
+        return next(iter(list(filter(self._is_special, longer))[earlier:]), None)
+
+    def _is_special(self, token: int) -> bool:
+        return token in self._added and bool(self._added[token].special)
 
 
-def calling(name: str, arguments: dict[str, Any]) -> Message:
+def _with_text_arguments(message: Message) -> Message:
+    if "tool_calls" not in message:
+        return message
+    (call,) = message["tool_calls"]
+    return calling(call["function"]["name"], json.dumps(call["function"]["arguments"]))
+
+
+def calling(name: str, arguments: dict[str, Any] | str) -> Message:
     call = {"type": "function", "function": {"name": name, "arguments": arguments}}
     return {"role": "assistant", "content": "", "tool_calls": [call]}
 

@@ -40,7 +40,9 @@ class SftInputs(Inputs[SupervisedTask]):
         self.model = self._find_model(model, processing_class)
         self.task = SupervisedTask(rows, layout, self.model, settings)
         if self.task.is_conversational:
-            self.model = self.model.for_conversations(settings)
+            tokenizer = self.model.require_tokenizer()
+            headers = tokenizer.borrowed_closings(settings["chat_template_kwargs"])
+            self.model = self.model.for_conversations(settings).ending_at(headers)
         self.model = replace(self.model, options=self.model.options | self.task.engine_options())
         self._rows_per_step = self.model.options["prompts_per_step"]
         self.epoch_steps = math.ceil(len(self.task.lengths) / self._rows_per_step)

@@ -29,7 +29,8 @@ ModelSpec read_gpt_oss(const ConfigReader& given) {
   read_windows(
       config, config.size("sliding_window", config.mentions("sliding_window") ? 0 : 128),
       [](int64_t layer) { return layer % 2 == 0; }, spec);
-  config.size({"num_experts_per_tok", "experts_per_token"});  // released configs have both
+  // Released configs have both keys. Reading them as one refuses a pair that differs.
+  config.size({"num_experts_per_tok", "experts_per_token"});
   read_experts(config, "intermediate_size", true, spec);
   for (LayerSpec& layer : spec.layers) {
     layer.attention().sinks = true;

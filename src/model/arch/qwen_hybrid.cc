@@ -4,6 +4,8 @@
 namespace zerodrift {
 namespace {
 
+constexpr const char* kWrapped = "model.language_model.";
+
 GatedDeltaNetSpec read_delta_net(const ConfigReader& config, bool packed) {
   const auto size = [&](const char* key, int64_t usual, int64_t least, int64_t most) {
     const int64_t value = config.integer(key, least, usual);
@@ -27,6 +29,7 @@ GatedDeltaNetSpec read_delta_net(const ConfigReader& config, bool packed) {
 
 ModelSpec read_hybrid(const ConfigReader& config, int64_t kv_heads, bool packed) {
   config.support_only("attn_output_gate", {"true"});
+  config.support_only("output_gate_type", {R"("swish")", R"("silu")"});
   config.support_only("mamba_ssm_dtype", {R"("float32")"});
   config.support_only("use_sliding_window", {"false"});
   // On text, the three position axes of mRoPE agree, and it is plain RoPE.
@@ -57,7 +60,7 @@ ModelSpec with_spellings(ModelSpec spec) {
   carry("model.visual.", spec);
   carry("mtp.", spec);
   for (WeightMap map : std::vector(spec.weight_maps)) {
-    map.decoder = "model.language_model.";
+    map.decoder = kWrapped;
     spec.weight_maps.push_back(map);
   }
   return spec;
@@ -65,8 +68,8 @@ ModelSpec with_spellings(ModelSpec spec) {
 
 ModelSpec read_wrapper(const ConfigReader& config, FamilyReader text) {
   ModelSpec spec = read_wrapped(config, text);
-  std::ranges::rotate(spec.weight_maps,
-                      spec.weight_maps.begin() + std::ssize(spec.weight_maps) / 2);
+  std::ranges::stable_partition(spec.weight_maps,
+                                [](const WeightMap& map) { return map.decoder == kWrapped; });
   return spec;
 }
 

@@ -91,6 +91,7 @@ TEST(Config, WhatRecurrentAndLatentFamiliesCannotHonourIsRefusedByName) {
        R"({"layer_types": ["linear_attention", "sliding_attention"]})",
        {"sliding_attention"}},
       {"qwen3_5_text", R"({"model_type": "qwen3_5"})", {"text_config is missing"}},
+      {"qwen3_5_text", R"({"output_gate_type": "sigmoid"})", {"output_gate_type"}},
       {"qwen3_5_moe_text", R"({"norm_topk_prob": false})", {"norm_topk_prob"}},
       {"qwen3_next", R"({"shared_expert_intermediate_size": 0})", {"shared_expert"}},
       {"gpt_oss", R"({"experts_per_token": 3})", {"experts_per_token is 3"}},

@@ -1,4 +1,8 @@
 // The forms in which models are released: their layouts, wrappers and quantised tensors.
+#include <gmock/gmock.h>
+
+#include "base/text.h"
+#include "model/exported_config.h"
 #include "model/storage.h"
 #include "support/errors.h"
 #include "support/models.h"
@@ -103,10 +107,38 @@ TEST(Released, AWrapperIsSavedWithItsUnusedBytesItsProcessorAndItsDtypes) {
   Policy(source.path()).save(saved.path(), "bfloat16");
   for (const auto& [name, tensor] : unused) EXPECT_TRUE(read_raw(saved.path()).at(name) == tensor);
   config["text_config"]["dtype"] = config["vision_config"]["torch_dtype"] = "bfloat16";
+  config["tie_word_embeddings"] = true;
   EXPECT_EQ(read_json(saved / "config.json"), config);
   EXPECT_EQ(read_file(saved / "preprocessor_config.json"), "{}");
   Policy(tiny_model("llama")).save(saved.path());
   EXPECT_FALSE(std::filesystem::exists(saved / "preprocessor_config.json"));
+}
+
+TEST(Released, ASavedConfigNeedsNoneOfTheRepositorysOwnCode) {
+  const auto saved = [](const char* config) { return exported_config(Json::parse(config)); };
+  EXPECT_EQ(saved(R"({"model_type": "kimi_k2", "auto_map": {"AutoConfig": "own.Config"}})"),
+            Json({{"model_type", "deepseek_v3"}}));
+  EXPECT_TRUE(saved(R"({"auto_map": {"AutoConfig": "a/b--own.Config"}})").contains("auto_map"));
+}
+
+TEST(Released, ASavedWrapperSaysItselfWhetherItIsTied) {
+  Json config = {{"text_config", {{"tie_word_embeddings", true}}}};
+  EXPECT_EQ(exported_config(config)["tie_word_embeddings"], true);
+  config["tie_word_embeddings"] = false;
+  EXPECT_EQ(exported_config(config), config);
+}
+
+TEST(Released, TargetsThatLeaveAKindOfLayerFrozenGetANotice) {
+  const auto notices = [](const char* family, std::vector<std::string> targets) {
+    const AdapterSpec adapter{.rank = 2, .targets = std::move(targets)};
+    return format_list(Model(tiny_config(family), "the config", adapter).spec().notices);
+  };
+  using testing::HasSubstr;
+  EXPECT_THAT(notices("qwen3_5_text", {"q_proj", "up_proj"}), HasSubstr("recurrent layers"));
+  EXPECT_EQ(notices("qwen3_5_text", {"q_proj", "out_proj"}), "");
+  EXPECT_EQ(notices("qwen3_5_text", {"up_proj"}), "");
+  EXPECT_THAT(notices("gpt_oss", {"all-linear"}), HasSubstr("routed experts frozen"));
+  EXPECT_EQ(notices("gpt_oss", {"all-linear", "experts.down_proj"}), "");
 }
 
 TEST(Released, OnlyTheLayersThatPredictFurtherTokensAreCarried) {

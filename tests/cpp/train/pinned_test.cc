@@ -48,7 +48,9 @@ TEST(Pinned, RecurrentLayersInBothDtypes) {
   expect_digest(tiny_model("qwen3_next"), options, "a651512d18c7d525686dceacea13a99e");
 }
 
-TEST(Pinned, SinksAndClampedExperts) { expect_digest(tiny_model("gpt_oss"), tiny_options(), "31749f39fa688b7369b1d1a3bc680cb5"); }
+TEST(Pinned, SinksAndClampedExperts) {
+  expect_digest(tiny_model("gpt_oss"), tiny_options(), "31749f39fa688b7369b1d1a3bc680cb5");
+}
 
 TEST(Pinned, LatentAttentionAndGroupedRouting) {
   expect_digest(tiny_model("deepseek_v3"), tiny_options(), "e6dcca9f89c48d5232bf22cac2610c90");

@@ -82,9 +82,10 @@ def completions_of(groups):
     return [completion for group in groups for completion in group["completions"]]
 
 
-def add_stale_logprobs(groups, logprobs, seed, key="logprobs"):
-    """Gives each completion log-probs near the flat `logprobs`, far enough off for some to clip."""
-    stale = (logprobs + 0.4 * uniform(f"{seed}/{key}", len(logprobs))).astype(np.float32).tolist()
+def add_stale_logprobs(groups, logprobs, seed, key="logprobs", spread=0.4):
+    """Gives each completion log-probs near the flat `logprobs`, and by default some clip."""
+    offsets = spread * uniform(f"{seed}/{key}", len(logprobs))
+    stale = (logprobs + offsets).astype(np.float32).tolist()
     for completion in completions_of(groups):
         length = len(completion["ids"])
         completion[key], stale = stale[:length], stale[length:]

@@ -1,6 +1,6 @@
 """The families that mix recurrent layers (the gated delta rule) with attention."""
 
-from .variant import LONG, QWEN_EXPERTS, YARN, Variant, config, wrapped
+from .variant import LONG, MOST_EXPERTS, QWEN_EXPERTS, YARN, Variant, config, wrapped
 
 LINEAR, FULL = "linear_attention", "full_attention"
 EXPERTS = QWEN_EXPERTS | {"shared_expert_intermediate_size": 17}
@@ -54,7 +54,7 @@ HYBRID_VARIANTS = {
     "qwen3_5_moe": Variant(
         wrapped(
             "qwen3_5_moe_text",
-            **EXPERTS,
+            **EXPERTS | MOST_EXPERTS,
             **recurrent(keys=(2, 35), values=(4, 19)),
             layer_types=[FULL, LINEAR],
             head_dim=18,

@@ -6,6 +6,8 @@ from .tensors import expert_count, text_config
 
 QWEN_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 11}
 LOCAL_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 13}
+# Where BF16 picks another last expert than FP64 does, that one then has little weight.
+MOST_EXPERTS = {"num_experts_per_tok": 4}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 256}
 # Prompts and completions that cross a tile of 32 tokens, and transformers' chunk of 64.
 LONG = ((67, 70, 33, 1), (2, 35, 3))

@@ -6,7 +6,7 @@ a config leaves out tests its default.
 
 from .deepseek_variants import DEEPSEEK_VARIANTS
 from .hybrid_variants import HYBRID_VARIANTS
-from .variant import LOCAL_EXPERTS, LONG, QWEN_EXPERTS, YARN, Variant, config, wrapped
+from .variant import LOCAL_EXPERTS, LONG, MOST_EXPERTS, QWEN_EXPERTS, YARN, Variant, config, wrapped
 
 
 def snowball(**keys):
@@ -181,7 +181,7 @@ VARIANTS = {
     "gpt_oss": Variant(
         config(
             "gpt_oss",
-            **LOCAL_EXPERTS,
+            **LOCAL_EXPERTS | MOST_EXPERTS,
             head_dim=10,
             sliding_window=5,
             swiglu_limit=0.9,
@@ -195,7 +195,7 @@ VARIANTS = {
     "gpt_oss-long": Variant(
         config(
             "gpt_oss",
-            **LOCAL_EXPERTS,
+            **LOCAL_EXPERTS | MOST_EXPERTS,
             head_dim=14,
             layer_types=["full_attention", "sliding_attention"],
             sliding_window=37,
