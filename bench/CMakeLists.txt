@@ -7,3 +7,6 @@ endforeach()
 
 # Its FMA loop is written as a multiplication and an addition.
 target_compile_options(bench_limits PRIVATE -ffp-contract=fast)
+
+add_library(sgemm_only MODULE peer/sgemm_only.cc)
+target_link_libraries(sgemm_only PRIVATE ${CMAKE_DL_LIBS})

@@ -3,7 +3,6 @@
 import argparse
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import harness
@@ -25,8 +24,6 @@ import timeit, torch
 a = torch.rand(1024, 1024)
 print(min(timeit.repeat(lambda: a @ a, number=1, repeat=50)))
 """
-# The delta rule's products. OpenBLAS 0.3.34 crashes on batches of small matrices.
-BATCH_PROBE = "import torch; a = torch.rand(8, 64, 64); a @ a"
 
 
 def faster_blas(python: str, library: str) -> str | None:
@@ -39,16 +36,6 @@ def faster_blas(python: str, library: str) -> str | None:
     return library if other < own else None
 
 
-def blas_for(arguments: argparse.Namespace, shape: str) -> str | None:
-    library = arguments.peer_blas
-    if library and shape == "hybrid-s":
-        command = [arguments.peer_python, "-c", BATCH_PROBE]
-        if subprocess.run(command, env=os.environ | {"LD_PRELOAD": library}).returncode != 0:
-            print(f"On {shape} that library crashes, so TRL has PyTorch's own", file=sys.stderr)
-            return None
-    return library
-
-
 def peer(arguments: argparse.Namespace, shape: str, *more: object) -> Command:
     micro_batch = (PEER_SFT_MICRO_BATCH if arguments.sft else PEER_MICRO_BATCH)[shape]
     return [
@@ -56,7 +43,8 @@ def peer(arguments: argparse.Namespace, shape: str, *more: object) -> Command:
         harness.HERE / "trl_step.py",
         *("--model", harness.model_folder(shape), "--threads", arguments.threads),
         *("--micro-batch", micro_batch, *more, *["--sft"] * arguments.sft),
-        *(("--blas", blas) if (blas := blas_for(arguments, shape)) else ()),
+        *(("--blas", arguments.peer_blas) if arguments.peer_blas else ()),
+        *["--sgemm-only"] * (shape == "hybrid-s"),
     ]
 
 

@@ -20,6 +20,7 @@ import workload
 
 # glibc then keeps freed memory, which saves PyTorch a page fault on each large tensor.
 MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(32 << 30)}
+SGEMM_ONLY = Path(__file__).parents[1].resolve() / "build/release/bench/libsgemm_only.so"
 COMPLETIONS = workload.PROMPTS_PER_STEP * workload.NUM_GENERATIONS
 
 
@@ -32,6 +33,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--micro-batch", type=int, default=8, choices=divisors)
     parser.add_argument("--lora-r", type=int, help="train LoRA of this rank on all linear layers")
     parser.add_argument("--blas", help="a BLAS library to use in place of PyTorch's own")
+    parser.add_argument("--sgemm-only", action="store_true", help="use it for no batched product")
     parser.add_argument("--sft", action="store_true", help="a supervised step, and not GRPO's")
     parser.add_argument("--options", type=json.loads, default={}, help="more options, as JSON")
     return parser.parse_args()
@@ -133,7 +135,9 @@ def train(arguments: argparse.Namespace, output_dir: str) -> None:
 def main() -> None:
     arguments = parse_arguments()
     threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(arguments.threads))
-    restart_with(MALLOC | threads | ({"LD_PRELOAD": arguments.blas} if arguments.blas else {}))
+    preloaded = str(SGEMM_ONLY) if arguments.sgemm_only else arguments.blas
+    blas = {"LD_PRELOAD": preloaded, "PEER_BLAS": arguments.blas} if arguments.blas else {}
+    restart_with(MALLOC | threads | blas)
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
         train(arguments, folder)
 

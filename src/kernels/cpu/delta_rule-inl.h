@@ -4,6 +4,9 @@
 // with a column to a lane. The gradients of q, k and the decay sum over the columns instead. Given
 // what each row wrote, no two elements of the state meet, so they take it with a row to a lane.
 
+// A head's rows lie too far apart for the processor to fetch them ahead by itself.
+constexpr int64_t kRowsAhead = 4;
+
 // One head's columns of a scan's rows.
 struct HeadScan {
   const DeltaRule& rule;
@@ -18,6 +21,9 @@ struct HeadScan {
   }
   View<float> state(const Tensor& tensor, int64_t row = 0) const {
     return {tensor.row(row) + head * keys * values, values};
+  }
+  HWY_INLINE void prefetch_keys(View<float> qs, View<float> ks, int64_t t) const {
+    for (const float* row : {qs.row(t), ks.row(t)}) prefetch_rows(View<const float>{row}, 1, keys);
   }
   // That row t starts from, if t is a multiple of the interval.
   View<float> kept_state(const Tensor& kept, int64_t t) const {
@@ -62,6 +68,10 @@ class Strip {
   HWY_INLINE void write(const Pair& pair, float* row) const {
     pair.write(row + columns_.begin, columns_.size());
   }
+  HWY_INLINE void prefetch(std::initializer_list<const float*> rows) const {
+    for (const float* row : rows)
+      prefetch_rows(View<const float>{row + columns_.begin}, 1, columns_.size());
+  }
 
   HWY_INLINE Pair operator[](int64_t i) const { return Pair::read(&data_[i * Pair::kWidth]); }
   HWY_INLINE void set(int64_t i, const Pair& pair) { pair.write(&data_[i * Pair::kWidth]); }
@@ -90,6 +100,10 @@ HWY_INLINE void run_strip(const HeadScan& head, Strip& strip, const Begin& begin
   for (int64_t i = 0; i < keys; ++i) recalled = recalled.plus(all(ks.data[i]), strip[i]);
   for (int64_t t = 0; t < head.rows; ++t) {
     begin(t);
+    if (const int64_t ahead = t + kRowsAhead; ahead < head.rows) {
+      head.prefetch_keys(qs, ks, ahead);
+      strip.prefetch({vs.row(ahead)});
+    }
     const float* q = qs.row(t);
     const float* k = ks.row(t);
     const float* next_k = ks.row(std::min(t + 1, head.rows - 1));
@@ -109,6 +123,7 @@ HWY_INLINE void run_strip(const HeadScan& head, Strip& strip, const Begin& begin
 }
 
 // Runs a strip of the state's gradient backward. `dwritten` gets the gradient of beta * error.
+// One sweep takes the strip back past a row, and adds what the output of the row before it gives.
 HWY_INLINE void run_strip_backward(const HeadScan& head, Strip& strip, View<float> dys,
                                    View<float> dwritten) {
   const View<float> qs = head.of(head.rule.q);
@@ -116,17 +131,34 @@ HWY_INLINE void run_strip_backward(const HeadScan& head, Strip& strip, View<floa
   const View<float> betas = head.of(head.rule.beta);
   const View<float> decays = head.of(head.rule.decay);
   const int64_t keys = head.keys;
-  for (int64_t t = head.rows - 1; t >= 0; --t) {
+  // `later(i)` is what the rows after t give to row i of the state.
+  const auto sweep = [&](int64_t t, const auto& later) {
     const float* q = qs.row(t);
     const float* k = ks.row(t);
     const Pair dy = strip.read(dys.row(t));
     Pair sum = Pair::zeros();
-    for (int64_t i = 0; i < keys; ++i) sum = sum.plus(all(k[i]), strip[i].plus(all(q[i]), dy));
+    for (int64_t i = 0; i < keys; ++i) {
+      const Pair whole = later(i).plus(all(q[i]), dy);
+      strip.set(i, whole);
+      sum = sum.plus(all(k[i]), whole);
+    }
+    return sum;
+  };
+  Pair sum = sweep(head.rows - 1, [&](int64_t i) { return strip[i]; });
+  for (int64_t t = head.rows - 1; t >= 0; --t) {
+    if (const int64_t ahead = t - kRowsAhead; ahead >= 0) {
+      head.prefetch_keys(qs, ks, ahead);
+      strip.prefetch({dys.row(ahead), dwritten.row(ahead)});
+    }
     strip.write(sum, dwritten.row(t));
+    const float* k = ks.row(t);
     const Pair minus_dv = sum.times(all(-*betas.row(t)));
     const Vec decay = all(*decays.row(t));
-    for (int64_t i = 0; i < keys; ++i) {
-      strip.set(i, strip[i].plus(all(q[i]), dy).plus(all(k[i]), minus_dv).times(decay));
+    const auto back = [&](int64_t i) { return strip[i].plus(all(k[i]), minus_dv).times(decay); };
+    if (t > 0) {
+      sum = sweep(t - 1, back);
+    } else {
+      for (int64_t i = 0; i < keys; ++i) strip.set(i, back(i));
     }
   }
 }
