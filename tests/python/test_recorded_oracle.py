@@ -10,6 +10,10 @@ from tiny_models.tensors import fuse
 from tiny_models.updates import engine_update
 from tiny_models.variants import VARIANTS
 
+# A recurrent layer's decays have one number for each head, whose gradient is a sum that mostly
+# cancels. PyTorch's FP32 is up to this far off on them, over 20 seeds.
+DECAYS, PYTORCHS_ERROR_ON_DECAYS = ("A_log", "dt_bias"), 3.9e-5
+
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_an_update_matches_the_recorded_oracle(name, tmp_path):
@@ -21,7 +25,8 @@ def test_an_update_matches_the_recorded_oracle(name, tmp_path):
     update = engine_update(tmp_path, variant.config, options_for(variant), groups)
 
     assert update.metrics["clip_ratio/region_mean"] > 0
-    actual = summary(update, fuse(variant.config, weights))
+    weights = fuse(variant.config, weights)
+    actual = summary(update, weights)
     for quantity, tolerance in (("logprobs", 1e-5), ("loss", 1e-6)):
         expected = recorded[f"{name}/{quantity}"]
         np.testing.assert_allclose(actual[quantity], expected, rtol=0, atol=tolerance)
@@ -32,5 +37,9 @@ def test_an_update_matches_the_recorded_oracle(name, tmp_path):
     ):
         expected = recorded[f"{name}/{quantity}"]
         for tensor, ours, theirs in zip(sorted(tensors), actual[quantity], expected, strict=True):
-            error = np.linalg.norm(ours - theirs)
-            assert error <= tolerance * np.linalg.norm(theirs), f"{quantity} of {tensor}"
+            allowed = tolerance * np.linalg.norm(theirs)
+            if tensor.endswith(DECAYS) and quantity == "gradients":
+                allowed = PYTORCHS_ERROR_ON_DECAYS * np.linalg.norm(theirs)
+            elif tensor.endswith(DECAYS):  # Their steps are so small that storing them shows.
+                allowed += np.linalg.norm(np.spacing(weights[tensor])) / 2
+            assert np.linalg.norm(ours - theirs) <= allowed, f"{quantity} of {tensor}"
