@@ -14,10 +14,10 @@ ModelSpec read_architecture(const ConfigReader& config);
 
 ModelSpec read_deepseek_v3(const ConfigReader& config);
 ModelSpec read_gemma3(const ConfigReader& config);
-ModelSpec read_gemma3_text(const ConfigReader& config);
+ModelSpec read_gemma3_text(const ConfigReader& given);
 ModelSpec read_glm4_moe(const ConfigReader& config);
 ModelSpec read_glm4_moe_lite(const ConfigReader& config);
-ModelSpec read_gpt_oss(const ConfigReader& config);
+ModelSpec read_gpt_oss(const ConfigReader& given);
 ModelSpec read_granitemoe(const ConfigReader& config);
 ModelSpec read_grug_moe(const ConfigReader& config);
 ModelSpec read_llama(const ConfigReader& config);

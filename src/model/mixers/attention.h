@@ -14,13 +14,12 @@ class SelfAttention : public PagedAttention {
   SelfAttention(const Scope& scope, const ModelSpec& model, const AttentionSpec& spec);
 
  protected:
+  Heads project(const Pass& pass, const Var& x, const MixerContext& context) const override;
   Var finish(const Pass& pass, const Var& y, const Var& x, const Heads& heads) const override;
 
   std::optional<std::array<RmsNorm, 2>> qk_norms_;
 
  private:
-  Heads project(const Pass& pass, const Var& x, const MixerContext& context) const override;
-
   AttentionSpec spec_;
   Projections qkv_;
   Projections output_;

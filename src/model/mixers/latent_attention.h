@@ -14,6 +14,10 @@ class LatentAttention : public PagedAttention {
  public:
   LatentAttention(const Scope& scope, const ModelSpec& model, const LatentAttentionSpec& spec);
 
+ protected:
+  Heads project(const Pass& pass, const Var& x, const MixerContext& context) const override;
+  Var finish(const Pass& pass, const Var& y, const Var& x, const Heads& heads) const override;
+
  private:
   // From a latent vector to the heads.
   struct Expansion {
@@ -25,8 +29,6 @@ class LatentAttention : public PagedAttention {
     }
   };
 
-  Heads project(const Pass& pass, const Var& x, const MixerContext& context) const override;
-  Var finish(const Pass& pass, const Var& y, const Var& x, const Heads& heads) const override;
   Var rotated(const Pass& pass, const Var& x, const MixerContext& context) const;
 
   LatentAttentionSpec spec_;
