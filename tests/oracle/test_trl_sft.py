@@ -298,7 +298,7 @@ def test_under_glm_a_reply_ends_with_the_next_speakers_header(name, tmp_path):
     texts = tokenizer.decode(replies, skip_special_tokens=False)
     endings = ["</tool_call><|observation|>", "A1<|user|>", "A2<|user|>"]
     assert [text[-len(end) :] for text, end in zip(texts, endings, strict=True)] == endings
-    assert tokenizer.borrowed_closings() == [whole.ids[-1], cut.ids[-1]]
+    assert tokenizer.stop_headers() == [whole.ids[-1], cut.ids[-1]]
     assert tokenizer.encode_conversations(chats, find_replies=False)[0].ids == whole.ids
 
 

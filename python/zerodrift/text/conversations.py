@@ -40,24 +40,25 @@ class Encoded(NamedTuple):
     notices: dict[str, str]  # by topic, what the template did that the user may not expect
 
 
-class Closings(NamedTuple):
+class StopHeaders(NamedTuple):
     """The next speaker's header, where that is all that ends a reply (GLM); otherwise ""."""
 
-    of_text: str
-    of_call: str
+    after_text: str
+    after_call: str
 
 
-def borrowed_closings(source: Source, variables: dict[str, Any]) -> Closings:
-    def closing(turn: turns.Message, following: turns.Message) -> str:
+def stop_headers(source: Source, variables: dict[str, Any]) -> StopHeaders:
+    def header(turn: turns.Message, following: turns.Message) -> str:
         with contextlib.suppress(InputError):  # If the rows fail too, they say so.
             renderer = turns.Renderer(source, variables)
-            if (token := renderer.borrowed_closing(turn, following)) is not None:
-                return str(renderer.tokenizer.decode([token]))
+            stop = renderer.stop_token(turn, following)
+            if stop is not None and stop.opens_next_turn:
+                return str(renderer.tokenizer.decode([stop.id]))
         return ""
 
     result = {"role": "tool", "name": "tool", "content": "result"}
-    of_text = closing(turns.REPLY, turns.QUESTION)
-    return Closings(of_text, of_text and closing(turns.calling("tool", {}), result))
+    after_text = header(turns.REPLY, turns.QUESTION)
+    return StopHeaders(after_text, after_text and header(turns.calling("tool", {}), result))
 
 
 def encode(
@@ -65,14 +66,14 @@ def encode(
 ) -> tuple[list[Encoded], bool]:
     """Also returns whether the template asked for the date."""
     template, results = Template(source), []
-    closings: dict[object, Closings] = {}  # by what chooses among a tokenizer's templates
+    headers: dict[object, StopHeaders] = {}  # by what chooses among a tokenizer's templates
     for conversation in conversations:
         variables = conversation.variables
         choice = (variables.get("chat_template"), variables.get("tools") is None)
-        if choice not in closings:
-            closings[choice] = borrowed_closings(source, variables)
+        if choice not in headers:
+            headers[choice] = stop_headers(source, variables)
         try:
-            rendering = _Rendering(template, conversation, closings[choice])
+            rendering = _Rendering(template, conversation, headers[choice])
             results.append(rendering.encode(find_replies))
         except InputError as error:
             raise InputError(f"{conversation.place}: {error}") from None
@@ -85,16 +86,18 @@ def common_length(first: Any, second: Any) -> int:
 
 
 class _Rendering:
-    def __init__(self, template: Template, conversation: Conversation, closings: Closings) -> None:
+    def __init__(
+        self, template: Template, conversation: Conversation, headers: StopHeaders
+    ) -> None:
         self._template = template
-        self._closings = closings
+        self._headers = headers
         self._prompt = conversation.prompt
         self._messages = conversation.prompt + conversation.rest
         self._variables = conversation.variables
         self._text: str = self._render(self._messages)
         last = self._messages[-1]
-        closing = closings.of_call if last.get("tool_calls") else closings.of_text
-        self._whole = self._text + closing * (last["role"] == "assistant")
+        header = headers.after_call if last.get("tool_calls") else headers.after_text
+        self._whole = self._text + header if last["role"] == "assistant" else self._text
 
     def encode(self, find_replies: bool) -> Encoded:
         whole = self._tokenize(self._whole)
@@ -113,16 +116,17 @@ class _Rendering:
             marked = list(self._render(self._messages, **asked)["assistant_masks"])
             return marked + [1] * (len(offsets) - len(marked))
         roles = enumerate(message["role"] for message in self._messages)
-        spans = [self._closed(*self._span_of(i)) for i, role in roles if role == "assistant"]
+        spans = [self._with_stop(*self._span_of(i)) for i, role in roles if role == "assistant"]
         # Some tokenizers trim the offsets of a blank token to an empty range at its end.
         return [
             any(start < last and min(first, last - 1) < end for start, end in spans)
             for first, last in offsets
         ]
 
-    def _closed(self, start: int, end: int) -> tuple[int, int]:
-        header = next((one for one in self._closings if self._whole.startswith(one, end)), "")
-        return start, end + len(header) * (end > start)
+    def _with_stop(self, start: int, end: int) -> tuple[int, int]:
+        """A reply's span, extended over the stop header that follows it."""
+        header = next((one for one in self._headers if self._whole.startswith(one, end)), "")
+        return start, end + len(header) if end > start else end
 
     def _span_of(self, index: int) -> tuple[int, int]:
         """The characters of a reply: what follows the assistant's header, to the turn's end."""

@@ -100,9 +100,9 @@ class Tokenizer:
         self._announce_date(dated)
         return results
 
-    def borrowed_closings(self, variables: Variables = None) -> list[int]:
+    def stop_headers(self, variables: Variables = None) -> list[int]:
         """The headers that end a reply, under a chat template that closes none itself."""
-        headers = worker.call(conversations.borrowed_closings, self._source, dict(variables or {}))
+        headers = worker.call(conversations.stop_headers, self._source, dict(variables or {}))
         return [token for header in headers for token in self.encode_completion(header)]
 
     def tool_format(self, variables: Variables = None) -> ToolFormat:

@@ -78,8 +78,8 @@ class _Probe:
         return tuple(sorted(token for token in stops if token is not None))
 
     def _closing_token(self, turn: Message, following: Message) -> int | None:
-        own = self._renderer.own_closing(turn)
-        return self._renderer.borrowed_closing(turn, following) if own is None else own
+        stop = self._renderer.stop_token(turn, following)
+        return None if stop is None else stop.id
 
     def _own_response_template(self) -> ResponseTemplate | None:
         template: ResponseTemplate | None = self._tokenizer.response_template

@@ -4,7 +4,6 @@ An episode's ids are only ever appended to: no sampled token is encoded again. T
 take a `Source` or a `Template` run in the worker process.
 """
 
-import functools
 import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -88,6 +87,11 @@ def _check_nesting(value: Any, depth: int = 0) -> None:
             _check_nesting(item, depth + 1)
 
 
+class StopToken(NamedTuple):
+    id: int
+    opens_next_turn: bool
+
+
 class Renderer:
     """Encodes short stand-in conversations, to see what the chat template puts between turns."""
 
@@ -101,10 +105,6 @@ class Renderer:
             choice = (variables.get(name) for name in ("chat_template", "tools"))
             self._variables["chat_template"] = self.tokenizer.get_chat_template(*choice)
 
-    @functools.cached_property
-    def _added(self) -> Any:
-        return self.tokenizer.added_tokens_decoder
-
     def ids(self, messages: list[Message], opens_reply: bool = True, **options: Any) -> list[int]:
         fixed = {"tokenize": True, "return_dict": False, "add_generation_prompt": opens_reply}
         keywords = self._variables | fixed | options
@@ -113,24 +113,17 @@ class Renderer:
         except InputError:  # DeepSeek's templates take a call's arguments only as text.
             return list(self._template.apply(list(map(_with_text_arguments, messages)), **keywords))
 
-    def own_closing(self, turn: Message) -> int | None:
-        """The special token that ends `turn`, if there is one."""
+    def stop_token(self, turn: Message, following: Message) -> StopToken | None:
+        """The special token that ends `turn`, or else the one that opens `following` (GLM)."""
+        special = {i for i, token in self.tokenizer.added_tokens_decoder.items() if token.special}
         closed = self.ids([QUESTION, turn], opens_reply=False)
         last = next((t for t in reversed(closed) if self.tokenizer.decode([t]).strip()), None)
-        return last if last is not None and self._is_special(last) else None
-
-    def borrowed_closing(self, turn: Message, following: Message) -> int | None:
-        """For a turn with no closing of its own (GLM), the special token that opens the next."""
-        if self.own_closing(turn) is not None:
-            return None
-        closed = self.ids([QUESTION, turn], opens_reply=False)
-        longer = self.ids([QUESTION, turn, following])
-        # Counted, since a template may rewrite the turn once another follows.
-        earlier = len(list(filter(self._is_special, closed)))
-        return next(iter(list(filter(self._is_special, longer))[earlier:]), None)
-
-    def _is_special(self, token: int) -> bool:
-        return token in self._added and bool(self._added[token].special)
+        if last is not None and last in special:
+            return StopToken(last, opens_next_turn=False)
+        # Special tokens are counted, since a template may rewrite the turn once another follows.
+        earlier = sum(token in special for token in closed)
+        later = [t for t in self.ids([QUESTION, turn, following]) if t in special][earlier:]
+        return StopToken(later[0], opens_next_turn=True) if later else None
 
 
 def _with_text_arguments(message: Message) -> Message:

@@ -41,7 +41,7 @@ class SftInputs(Inputs[SupervisedTask]):
         self.task = SupervisedTask(rows, layout, self.model, settings)
         if self.task.is_conversational:
             tokenizer = self.model.require_tokenizer()
-            headers = tokenizer.borrowed_closings(settings["chat_template_kwargs"])
+            headers = tokenizer.stop_headers(settings["chat_template_kwargs"])
             self.model = self.model.for_conversations(settings).ending_at(headers)
         self.model = replace(self.model, options=self.model.options | self.task.engine_options())
         self._rows_per_step = self.model.options["prompts_per_step"]
