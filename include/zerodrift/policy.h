@@ -31,8 +31,8 @@ class WeightEditor {
 // method.
 class Policy {
  public:
-  // `folder` holds a model or an adapter. Reads `device`, `threads`, `dtype`, `max_memory` and the
-  // adapters' options.
+  // `folder` holds a model or an adapter. Reads `device`, `threads`, `dtype`, `arithmetic`,
+  // `max_memory` and the adapters' options.
   explicit Policy(const std::filesystem::path& folder, const Options& options = {});
 
   int64_t version() const;

@@ -4,13 +4,31 @@
 #include "base/text.h"
 #include "executor/agreement.h"
 #include "io/options_json.h"
+#include "kernels/mma.h"
 #include "model/adapter_config.h"
 
 namespace zerodrift {
 namespace {
 
-std::shared_ptr<Device> device_for(const Options& options, int processes) {
+// Checked, and with `native` replaced by what it stands for, which is then what a run records.
+Options settled(Options options) {
   check_options(options);
+  if (options.arithmetic != "portable" && options.dtype != "bfloat16") {
+    fail("arithmetic '{}' multiplies in BF16, so it needs dtype bfloat16, not {}",
+         options.arithmetic, options.dtype);
+  }
+  if (options.arithmetic != "native") return options;
+  if (options.device != "cuda") {
+    fail(
+        "arithmetic 'native' is a GPU's own, but device is '{}'; name the one to emulate, hopper "
+        "or ampere (a run's is in its run.json)",
+        options.device);
+  }
+  options.arithmetic = name_of(native_arithmetic());
+  return options;
+}
+
+std::shared_ptr<Device> device_for(const Options& options, int processes) {
   return make_device(options.device,
                      static_cast<int>(options.threads.value_or(usable_cpus("/", processes))),
                      arithmetic_of(options.arithmetic));
@@ -20,7 +38,7 @@ std::shared_ptr<Device> device_for(const Options& options, int processes) {
 
 Engine::Engine(Path model_folder, Options given, std::shared_ptr<Communicator> ranks)
     : folder(std::move(model_folder)),
-      options(std::move(given)),
+      options(settled(std::move(given))),
       communicator(std::move(ranks)),
       device(device_for(options, communicator->local_size())),
       model(read_model(folder, options)),
@@ -57,6 +75,7 @@ void Engine::load() {
   const ProcessGroup all(*communicator, {0, communicator->size()});
   const int rank = communicator->rank();
   check_models_agree(all, model);
+  check_arithmetics_agree(all, options.arithmetic);
   plan.limits = common_limits(all, *layout, plan.limits, plan.activations);
   agree(all, [&] {
     store.emplace(device, model, weights_folder(), precision_of(options.dtype), trains,

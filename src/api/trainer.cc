@@ -128,6 +128,11 @@ struct Trainer::State {
     if (options.device == "cpu" && engine->device->name() == "reference") {
       texts.emplace_back("This CPU has no AVX2 or NEON, so the slow reference kernels run.");
     }
+    if (options.device == "cuda" && options.dtype == "bfloat16" &&
+        !engine->device->uses_tensor_cores()) {
+      texts.emplace_back(
+          "arithmetic portable leaves the GPU's tensor cores idle; arithmetic native is faster.");
+    }
     if (options.lr_scheduler_type == "constant" && options.warmup_steps > 0) {
       texts.emplace_back("The constant schedule has no warm-up; constant_with_warmup does.");
     }

@@ -18,28 +18,48 @@ Gradients::Gradients(Device& device, const Parameters& parameters, ParameterId t
   }
 }
 
-void Gradients::cut_chains(const RowRun& run, int64_t& rows, std::vector<Chain>& chains) {
+void Gradients::cut_chains(const RowRun& run, OpenPack& pack, WeightGradient& sum,
+                           std::vector<Copy>& waiting) const {
+  int64_t& rows = pack.rows;
+  // A chain can pause after any multiple of this many rows.
+  const int64_t stride = sum.dy && device_.uses_tensor_cores() ? kMmaDepth : 1;
   if (run.rows.empty() && (rows == 0 || !run.closes_pack)) return;
   int64_t end = run.rows.end;
   do {
     const int64_t count = std::min(kChainLength - rows % kChainLength, end - run.rows.begin);
     Chain chain{.rows = {end - count, end},
                 .resumes = rows % kChainLength != 0,
-                .follows = rows >= kChainLength};
+                .follows = rows >= kChainLength,
+                .waiting = static_cast<int32_t>(rows % stride)};
+    ZD_CHECK(chain.waiting == 0 || sum.chains.empty());
     end -= count;
     rows += count;
     chain.closes_pack = run.closes_pack && end == run.rows.begin;
     chain.suspends = !chain.closes_pack && rows % kChainLength != 0;
-    chains.push_back(chain);
+    if (const int64_t left = rows % stride; chain.suspends && left > 0) {
+      if (!pack.waiting_dy) {
+        pack.waiting_dy = device_.empty(kMmaDepth, sum.dy.cols());
+        pack.waiting_x = device_.empty(kMmaDepth, sum.x.cols());
+      }
+      const Range from{end, end + std::min(left, count)};
+      const Range to = Range{0, from.size()}.shifted(kMmaDepth - left);
+      waiting.push_back({sum.dy.slice(from), pack.waiting_dy.slice(to)});
+      waiting.push_back({sum.x.slice(from), pack.waiting_x.slice(to)});
+      if (chain.terms() == left) chain.waiting = 0;  // not one instruction is full yet
+      chain.rows.begin = from.end;
+    }
+    sum.chains.push_back(chain);
   } while (end > run.rows.begin);
+  sum.waiting_dy = pack.waiting_dy;
+  sum.waiting_x = pack.waiting_x;
   if (run.closes_pack) rows = 0;
 }
 
-WeightGradient Gradients::plan(const GradientTerm& term) {
+WeightGradient Gradients::plan(const GradientTerm& term, std::vector<Copy>& waiting) {
   OpenPack open;
   if (auto node = open_.extract(term.weight)) open = std::move(node.mapped());
   WeightGradient sum{.dy = term.dy, .x = term.x, .total = totals_[term.weight]};
-  for (const RowRun& run : term.runs) cut_chains(run, open.rows, sum.chains);
+  for (const RowRun& run : term.runs) cut_chains(run, open, sum, waiting);
   if (open.rows >= kChainLength && !open.partial) open.partial = device_.empty_like(sum.total);
   if (open.rows % kChainLength != 0 && !open.chain) open.chain = device_.empty_like(sum.total);
   sum.partial = open.partial;
@@ -50,11 +70,14 @@ WeightGradient Gradients::plan(const GradientTerm& term) {
 
 void Gradients::accumulate(std::span<const GradientTerm> terms) {
   std::vector<WeightGradient> sums;
+  std::vector<Copy> waiting;
   for (const GradientTerm& term : terms) {
     if (!totals_[term.weight]) continue;
-    if (WeightGradient sum = plan(term); !sum.chains.empty()) sums.push_back(std::move(sum));
+    if (WeightGradient sum = plan(term, waiting); !sum.chains.empty())
+      sums.push_back(std::move(sum));
   }
   if (!sums.empty()) device_.weight_gradient(sums);
+  device_.copy_all(waiting);
 }
 
 void Gradients::accumulate_rows(ParameterId table, int32_t /*pack*/, const Tensor& dy,

@@ -60,14 +60,18 @@ class Gradients {
     int64_t rows = 0;
     Tensor partial;
     Tensor chain;
+    Tensor waiting_dy;  // see WeightGradient
+    Tensor waiting_x;
   };
 
-  // Appends the chains of a run that comes after `rows` rows of its pack, and counts its own.
-  static void cut_chains(const RowRun& run, int64_t& rows, std::vector<Chain>& chains);
+  // Appends to `sum` the chains of the pack's next run, and counts its rows. Rows that must wait
+  // for the next call go into `waiting`, to be copied once `sum` has run.
+  void cut_chains(const RowRun& run, OpenPack& pack, WeightGradient& sum,
+                  std::vector<Copy>& waiting) const;
   Device& device() const { return device_; }
 
  private:
-  WeightGradient plan(const GradientTerm& term);
+  WeightGradient plan(const GradientTerm& term, std::vector<Copy>& waiting);
 
   Device& device_;
   std::vector<bool> trained_;

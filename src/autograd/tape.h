@@ -66,6 +66,8 @@ struct Pass {
   Segments segments;
   Tape* tape = nullptr;
   Gradients* gradients = nullptr;
+  // In place of `segments`, for rows that only the device has sorted by expert; see SortedSlots.
+  Tensor expert_offsets;
 
   // An op's output, which is rounded to the pass's precision unless another is given.
   Var track(Tensor value) const { return track(std::move(value), precision); }

@@ -44,6 +44,15 @@ void check_models_agree(const ProcessGroup& all, const Model& model) {
   }
 }
 
+void check_arithmetics_agree(const ProcessGroup& all, const std::string& arithmetic) {
+  const std::vector<Bytes> answers = all.all_gather(encode(arithmetic));
+  for (size_t rank = 1; rank < answers.size(); ++rank) {
+    if (answers[rank] == answers[0]) continue;
+    fail("the ranks' GPUs differ: the native arithmetic is {} on rank 0 and {} on rank {}",
+         decode<std::string>(answers[0]), decode<std::string>(answers[rank]), rank);
+  }
+}
+
 WorkLimits common_limits(const ProcessGroup& all, const RankLayout& layout, const WorkLimits& own,
                          int64_t own_bytes) {
   const std::vector<Bytes> answers = all.all_gather(encode(own, own_bytes));

@@ -15,6 +15,8 @@ void check_ranks_agree(const ProcessGroup& all, const Options& options,
 
 // The same for the model's config. Its weights are compared once they are loaded.
 void check_models_agree(const ProcessGroup& all, const Model& model);
+// For `native`, which each rank settles by its own GPU.
+void check_arithmetics_agree(const ProcessGroup& all, const std::string& arithmetic);
 
 // Learners must cut their work alike, so all take the limits that need least memory.
 WorkLimits common_limits(const ProcessGroup& all, const RankLayout& layout, const WorkLimits& own,

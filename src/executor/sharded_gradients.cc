@@ -39,6 +39,7 @@ void ShardedGradients::accumulate(std::span<const GradientTerm> terms) {
   };
   std::vector<GradientTerm> whole;
   std::vector<WeightGradient> sums;
+  std::vector<Copy> waiting;
   for (const GradientTerm& term : terms) {
     if (!trains(term.weight)) continue;
     if (is_whole(term)) {
@@ -51,7 +52,7 @@ void ShardedGradients::accumulate(std::span<const GradientTerm> terms) {
       if (run.rows.empty() && !partials_.contains(key)) continue;
       Partial& partial = partials_[key];
       WeightGradient sum{.dy = term.dy, .x = term.x};
-      cut_chains(run, partial.rows, sum.chains);
+      cut_chains(run, partial, sum, waiting);
       // The pack's partial stays where it is, instead of joining a total.
       for (Chain& chain : sum.chains) chain.closes_pack = false;
       if (!partial.partial) partial.partial = device().empty(parameter.rows, parameter.cols);
@@ -60,10 +61,12 @@ void ShardedGradients::accumulate(std::span<const GradientTerm> terms) {
       }
       sum.total = sum.partial = partial.partial;
       sum.chain = run.closes_pack ? std::exchange(partial.chain, Tensor()) : partial.chain;
+      if (run.closes_pack) partial.waiting_dy = partial.waiting_x = {};
       if (!sum.chains.empty()) sums.push_back(std::move(sum));
     }
   }
   if (!sums.empty()) device().weight_gradient(sums);
+  device().copy_all(waiting);
   Gradients::accumulate(whole);
 }
 

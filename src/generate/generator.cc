@@ -18,6 +18,7 @@ Generator::Generator(Device& device, const Model& model, Precision precision,
       dispatcher_(dispatcher),
       rope_(model.rope_tables(device, limits.positions)),
       cache_(device, model, precision, limits),
+      decode_graph_(device.make_step_graph()),
       scheduler_(cache_, limits) {
   ZD_CHECK(limits.sequences >= 1 && limits.rows >= limits.sequences && limits.prefixes >= 2);
 }
@@ -78,6 +79,22 @@ Tensor Generator::forward(const Runtime& runtime, const TokenRows& rows) {
 
 // Runs without the lock. Of a request, it reads only the options, which never change.
 std::vector<TokenScore> Generator::execute(const Schedule& schedule) {
+  std::vector<TokenScore> tokens(schedule.draws.size());
+  const auto decodes = [](const Schedule::Run& run) {
+    return run.rows.size() == 1 && run.completed == nullptr;
+  };
+  // A dispatcher reads the router's choices in every layer, which a graph cannot wait for.
+  if (dispatcher_ == nullptr && !schedule.runs.empty() &&
+      std::ranges::all_of(schedule.runs, decodes)) {
+    decode_graph_->run([&] { draw(schedule, tokens); });
+  } else {
+    decode_graph_->release_memory();
+    draw(schedule, tokens);
+  }
+  return tokens;
+}
+
+void Generator::draw(const Schedule& schedule, std::span<TokenScore> tokens) {
   const Runtime runtime{device_, model_, *schedule.version, {}, stop_};
   Tensor h = schedule.rows.size() > 0 ? forward(runtime, schedule.rows) : Tensor();
   for (const Schedule::Run& run : schedule.runs) {
@@ -88,18 +105,19 @@ std::vector<TokenScore> Generator::execute(const Schedule& schedule) {
 
   const int64_t count = std::ssize(schedule.draws);
   const Tensor hidden = device_.empty(count, model_.spec().hidden);
+  std::vector<Copy> copies;
   std::vector<double> uniforms;
   for (int64_t i = 0; i < count; ++i) {
     const auto& [request, prompt, row, position] = schedule.draws[i];
-    device_.copy(prompt != nullptr ? prompt->last_hidden : h.slice({row, row + 1}),
-                 hidden.slice({i, i + 1}));
+    copies.push_back({prompt != nullptr ? prompt->last_hidden : h.slice({row, row + 1}),
+                      hidden.slice({i, i + 1})});
     const auto& key = request->options.key;
     uniforms.push_back(Random(request->options.seed, Purpose::kSampling)
                            .uniform({key[0], key[1], key[2], position}));
   }
+  device_.copy_all(std::exchange(copies, {}));
   h = {};
 
-  std::vector<TokenScore> tokens(count);
   const auto filter_of = [&](int64_t i) { return schedule.draws[i].request->options.filter; };
   for (int64_t i = 0; i * limits_.head_rows < count; ++i) {
     const Range chunk = piece(i, limits_.head_rows, count);
@@ -109,10 +127,9 @@ std::vector<TokenScore> Generator::execute(const Schedule& schedule) {
       while (alike.end < chunk.end && filter_of(alike.end) == filter_of(alike.begin)) ++alike.end;
       device_.sample(logits.slice(alike.shifted(-chunk.begin)), filter_of(alike.begin),
                      std::span(uniforms).subspan(alike.begin, alike.size()),
-                     std::span(tokens).subspan(alike.begin, alike.size()));
+                     tokens.subspan(alike.begin, alike.size()));
     }
   }
-  return tokens;
 }
 
 RequestOutput Generator::append(Request& request, const TokenScore& token) {

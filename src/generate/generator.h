@@ -38,6 +38,7 @@ class Generator {
  private:
   Tensor forward(const Runtime& runtime, const TokenRows& rows);
   std::vector<TokenScore> execute(const Schedule& schedule);
+  void draw(const Schedule& schedule, std::span<TokenScore> tokens);
   RequestOutput append(Request& request, const TokenScore& token);
 
   Device& device_;
@@ -48,6 +49,7 @@ class Generator {
   ExpertDispatcher* dispatcher_;
   RopeTables rope_;
   ModelCache cache_;
+  std::unique_ptr<StepGraph> decode_graph_;
 
   // Guards the rest. While `stepping_`, the cache and the sequences' states belong to step().
   mutable std::mutex mutex_;

@@ -13,6 +13,17 @@ namespace zerodrift {
 
 using Indices = std::span<const int32_t>;
 
+// What a matmul rounds its operands to.
+constexpr Precision operand_precision(Arithmetic arithmetic) {
+  return arithmetic == Arithmetic::kPortable ? Precision::kFloat32 : Precision::kBfloat16;
+}
+
+// Between two tensors of one type and size.
+struct Copy {
+  Tensor from;
+  Tensor to;
+};
+
 // --- Matrices ---
 
 struct Packing {
@@ -28,6 +39,14 @@ struct Product {
   Tensor bias;  // [1, outputs], or absent
 };
 
+// A Product for each expert, on its own rows of x and y.
+struct GroupedProduct {
+  Tensor x;
+  std::vector<const Packed*> weights;
+  Tensor y;
+  std::vector<Tensor> biases;  // empty if there are none
+};
+
 // One chain of a weight gradient: c = sum over `rows`, last row first, of dy[row]^T x[row].
 // A pack's chains add up to its partial, which is then added to the total.
 struct Chain {
@@ -36,6 +55,9 @@ struct Chain {
   bool suspends = false;     // the rest of its rows come later: chain = c, and that is all
   bool follows = false;      // an earlier chain began the partial: p = partial + c, else p = c
   bool closes_pack = false;  // total += p, else partial = p
+  int32_t waiting = 0;       // so many of the last rows of waiting_dy and waiting_x come first
+
+  constexpr int64_t terms() const { return waiting + rows.size(); }
 };
 
 struct WeightGradient {
@@ -47,6 +69,10 @@ struct WeightGradient {
   Tensor total;
   Tensor partial;
   Tensor chain;
+  // On tensor cores, the rows that an earlier call had after its last whole instruction. Both have
+  // kMmaDepth rows, or are absent.
+  Tensor waiting_dy;
+  Tensor waiting_x;
 };
 
 // List i is sources[offsets[i] : offsets[i + 1]], and belongs to row targets[i]. Targets differ.
@@ -295,12 +321,21 @@ struct ExpertGroups {
   int64_t kept = 1;
 };
 
+// A slot is one of a token's K choices. These are the slots in a stable sort by expert, as kInt32
+// columns that stay on the device.
+struct SortedSlots {
+  Tensor sorted_row;  // by slot
+  Tensor token;       // by sorted row
+  Tensor offsets;     // expert e has the sorted rows from offsets[e] to offsets[e + 1]
+};
+
 // out[t] = sum over k < terms, in order, of weights[t, k] * source[rows[t * terms + k]].
 struct Combination {
   Tensor source;
   Indices rows;
   int64_t terms = 1;
-  Tensor weights;  // absent means ones
+  Tensor weights;               // absent means ones
+  bool rows_on_device = false;  // `rows` lies in a tensor; only combine() takes that
 };
 
 // --- Tokens ---

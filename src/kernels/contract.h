@@ -9,12 +9,15 @@ namespace zerodrift {
 
 inline constexpr int kNumericsVersion = 1;
 
-// A set of rules for every sum, which a device is made for and a run records. kPortable is the set
-// below: FP32 fused multiply-adds, which every device has.
-enum class Arithmetic : uint8_t { kPortable };
+// How a chain of products is summed. A device is made for one, and a run records it. kPortable is
+// FP32 fused multiply-adds, which every device has. The others are BF16 tensor cores: see mma.h.
+enum class Arithmetic : uint8_t { kPortable, kAmpere, kHopper };
 
-// A matmul's sum is cut into chains of this many fused multiply-adds, which are added in order.
+// A matmul's sum is cut into chains of this many products, which are added in order.
 inline constexpr int64_t kChainLength = 256;
+
+// The products in one tensor-core instruction. A chain on tensor cores can pause only between two.
+inline constexpr int64_t kMmaDepth = 16;
 
 // A row sum is cut into blocks, and a block's terms are dealt to lanes in turn.
 inline constexpr int64_t kRowBlock = 1024;

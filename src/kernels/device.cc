@@ -1,13 +1,48 @@
 #include "kernels/device.h"
 
+#include "base/text.h"
 #include "kernels/cpu/targets.h"
 #include "kernels/cuda/make_cuda_device.h"
+#include "kernels/mma_probe.h"
 #include "kernels/reference/reference_device.h"
 
 namespace zerodrift {
+namespace {
+
+// NVIDIA does not specify what tensor cores compute, so each GPU has to show it.
+Arithmetic identify_tensor_cores(Device& gpu) {
+  constexpr int64_t kProbeCases = 512;
+  const std::vector<MmaCase> cases = probing_mma_cases(kProbeCases);
+  const std::vector<float> results = run_mma_cases(gpu, cases);
+  std::vector<std::string> misses;
+  for (const Arithmetic known : kMmaArithmetics) {
+    const int64_t count = count_mismatches(known, cases, results);
+    if (count == 0) return known;
+    misses.push_back(fmt::format("{} differ from {}'s", count, name_of(known)));
+  }
+  fail(
+      "this GPU's tensor cores have an unknown arithmetic (of {} test sums, {}); use arithmetic "
+      "portable",
+      kProbeCases, format_list(misses));
+}
+
+std::shared_ptr<Device> probed(std::shared_ptr<Device> gpu) {
+  if (!gpu->uses_tensor_cores()) return gpu;
+  if (const Arithmetic own = identify_tensor_cores(*gpu); own != gpu->arithmetic()) {
+    fail("arithmetic is '{}', but this GPU's tensor cores compute '{}'; device cpu emulates either",
+         name_of(gpu->arithmetic()), name_of(own));
+  }
+  return gpu;
+}
+
+}  // namespace
 
 Tensor Device::empty(int64_t rows, int64_t cols, DType dtype) {
   return {allocate(rows * cols * size_of(dtype)), rows, cols, dtype};
+}
+
+void Device::copy_all(std::span<const Copy> copies) {
+  for (const auto& [from, to] : copies) copy(from, to);
 }
 
 Tensor Device::cast(const Tensor& tensor, DType dtype) {
@@ -39,6 +74,11 @@ Packed Device::empty_packed(int64_t outputs, int64_t inputs, WeightFormat format
   return {allocate(packed_bytes(outputs, inputs, format)), outputs, inputs, format};
 }
 
+// Both profiles run the same kernels.
+Arithmetic native_arithmetic() {
+  return identify_tensor_cores(*make_cuda_device(kMmaArithmetics.front()));
+}
+
 std::vector<std::string> cpu_devices() {
   std::vector<std::string> names;
   for (const CpuTarget& target : cpu_targets()) names.push_back(target.name);
@@ -46,12 +86,11 @@ std::vector<std::string> cpu_devices() {
 }
 
 std::shared_ptr<Device> make_device(const std::string& kind, int threads, Arithmetic arithmetic) {
-  ZD_CHECK(arithmetic == Arithmetic::kPortable);  // the one that all three devices implement
-  if (kind == "cuda") return make_cuda_device();
+  if (kind == "cuda") return probed(make_cuda_device(arithmetic));
   for (const CpuTarget& target : cpu_targets()) {
-    if (kind == "cpu" || kind == target.name) return target.make(threads);
+    if (kind == "cpu" || kind == target.name) return target.make(threads, arithmetic);
   }
-  if (kind == "cpu" || kind == "reference") return std::make_shared<ReferenceDevice>();
+  if (kind == "cpu" || kind == "reference") return std::make_shared<ReferenceDevice>(arithmetic);
   fail("device '{}' is not available on this machine", kind);
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -12,14 +13,34 @@
 
 namespace zerodrift {
 
+// Runs steps that call the same kernels again and again, as decoding does. A GPU queues a whole
+// step as one graph, in memory that it keeps for the next. This base class just runs them.
+class StepGraph {
+ public:
+  virtual ~StepGraph() = default;
+  // The scores of a sample() within `step` may be written as late as when this returns.
+  virtual void run(const std::function<void()>& step) { step(); }
+  // Frees the memory kept for the next step, which other work may need first.
+  virtual void release_memory() {}
+};
+
 // The kernels. Every implementation gives the bits of `reference`, and a row's result never
 // depends on the other rows of a call. Outputs are allocated by the caller; a `Precision` says how
 // they are rounded. Any thread may call any method.
 class Device {
  public:
+  explicit Device(Arithmetic arithmetic = Arithmetic::kPortable) : arithmetic_(arithmetic) {}
   virtual ~Device() = default;
 
   virtual std::string name() const = 0;
+  // Of attention, of weight gradients that have a `dy`, and of products with BF16 weights. Every
+  // other sum is portable. On tensor cores the KV cache must be BF16.
+  Arithmetic arithmetic() const { return arithmetic_; }
+  Arithmetic arithmetic(WeightFormat format) const {
+    return format == WeightFormat::kFloat32 ? Arithmetic::kPortable : arithmetic_;
+  }
+  bool uses_tensor_cores() const { return arithmetic_ != Arithmetic::kPortable; }
+  virtual std::unique_ptr<StepGraph> make_step_graph() { return std::make_unique<StepGraph>(); }
 
   // --- Memory ---
   // Whether host code may read and write a tensor's data directly.
@@ -29,11 +50,15 @@ class Device {
   virtual MemoryUse memory_use() const = 0;
   // The bytes that it can still allocate, if its memory is not the host's.
   virtual std::optional<int64_t> own_free_memory() const { return std::nullopt; }
+  // Whether a matmul or attention allocates staged_bytes() for each FP32 operand while it runs.
+  virtual bool stages_operands() const { return false; }
   // These four take tensors of any type. A copy is between two of the same type.
   virtual void upload_bytes(std::span<const std::byte> from, const Tensor& to) = 0;
   virtual void download_bytes(const Tensor& from, std::span<std::byte> to) = 0;
   virtual void copy(const Tensor& from, const Tensor& to) = 0;
   virtual void clear(const Tensor& tensor) = 0;
+  // No copy may write what another reads.
+  virtual void copy_all(std::span<const Copy> copies);
   // Between two different types. Narrowing rounds to nearest even, and widening is exact.
   virtual void convert(const Tensor& from, const Tensor& to) = 0;
 
@@ -59,6 +84,9 @@ class Device {
   virtual void pack(std::span<const Packing> packings) = 0;
   virtual void lookup(const Packed& table, Indices rows, const Tensor& out) = 0;
   virtual void linear(std::span<const Product> products, Precision precision) = 0;
+  // `offsets` are those of a SortedSlots.
+  virtual void grouped_linear(std::span<const GroupedProduct> products, const Tensor& offsets,
+                              Precision precision) = 0;
   // With `onto`, the chains are added to what x holds.
   virtual void linear_backward(std::span<const Product> products, bool onto) = 0;
   virtual void weight_gradient(std::span<const WeightGradient> sums) = 0;
@@ -111,6 +139,10 @@ class Device {
   virtual void rank_experts(const Tensor& logits, const Tensor& bias, const ExpertGroups& groups,
                             const Tensor& ranking) = 0;
   virtual void route(const Routing& routing, Precision precision) = 0;
+  // The same, but the choices go to `sorted`, so the host need not wait. `routing.experts` is
+  // empty.
+  virtual void route_and_sort(const Routing& routing, const SortedSlots& sorted,
+                              Precision precision) = 0;
   virtual void route_backward(const Routing& routing, const Tensor& dweights,
                               const Tensor& dlogits) = 0;
   // The mean of each row of `values` under the softmax of that row of `logits`: [rows, 1], and its
@@ -144,12 +176,24 @@ class Device {
                                         std::span<const AdamTensors> tensors) = 0;
   // Also clears the gradients.
   virtual void adamw(const AdamStep& step, std::span<const AdamTensors> tensors) = 0;
+
+ private:
+  Arithmetic arithmetic_;
 };
+
+// A BF16 copy whose rows begin on multiples of 16 bytes, as tensor cores read them.
+constexpr int64_t staged_pitch(int64_t cols) { return round_up(cols, 8); }
+inline int64_t staged_bytes(const Tensor& tensor) {
+  return tensor.rows() * staged_pitch(tensor.cols()) * size_of(DType::kBfloat16);
+}
 
 // `kind` is "reference", "cpu" (the best instruction set that the machine runs, or the reference
 // kernels if it has no fused multiply-add), one of cpu_devices(), or "cuda".
 std::shared_ptr<Device> make_device(const std::string& kind, int threads,
                                     Arithmetic arithmetic = Arithmetic::kPortable);
+
+// The arithmetic of the GPU's tensor cores. Throws InputError if it is none that we know.
+Arithmetic native_arithmetic();
 
 // Such as "cpu:avx512" and "cpu:avx2", best first.
 std::vector<std::string> cpu_devices();

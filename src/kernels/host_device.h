@@ -7,9 +7,11 @@
 
 namespace zerodrift {
 
-// The memory half of a device whose tensors live in this process.
+// What is common to the devices whose tensors live in this process.
 class HostDevice : public Device {
  public:
+  using Device::Device;
+
   bool shares_host_memory() const override { return true; }
   Buffer allocate(int64_t bytes) override { return arena_->allocate(bytes); }
   void limit_memory(int64_t bytes) override { arena_->set_limit(bytes); }
@@ -30,6 +32,12 @@ class HostDevice : public Device {
   void clear(const Tensor& tensor) override {
     std::fill_n(tensor.address(), tensor.bytes(), std::byte{});
   }
+
+  // The host can read the sort, so these come down to route() and linear().
+  void route_and_sort(const Routing& routing, const SortedSlots& sorted,
+                      Precision precision) override;
+  void grouped_linear(std::span<const GroupedProduct> products, const Tensor& offsets,
+                      Precision precision) override;
 
  private:
   std::shared_ptr<Arena> arena_ = std::make_shared<Arena>();

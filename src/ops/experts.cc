@@ -37,6 +37,23 @@ void sort_slots(const std::vector<RowRun>& runs, int64_t experts, Assignment& as
   assignment.segments = std::make_shared<const std::vector<Segment>>(std::move(segments));
 }
 
+// Without the experts' ids.
+Routing routing_of(const Pass& pass, const Tensor& logits, ParameterId bias,
+                   const RouterRule& rule) {
+  Routing routing{.scores = rule.scores,
+                  .mass = rule.mass,
+                  .logits = logits,
+                  .weights = pass.device.empty(logits.rows(), rule.active),
+                  .epsilon = rule.epsilon};
+  if (rule.groups) {
+    routing.ranking = pass.device.empty_like(logits);
+    pass.device.rank_experts(logits, pass.weights[bias].vector, *rule.groups, routing.ranking);
+  } else if (bias != kNoParameter) {
+    routing.bias = pass.weights[bias].vector;
+  }
+  return routing;
+}
+
 }  // namespace
 
 Routes route(const Pass& pass, const Var& logits, ParameterId bias, const RouterRule& rule) {
@@ -44,21 +61,11 @@ Routes route(const Pass& pass, const Var& logits, ParameterId bias, const Router
   auto assignment = std::make_shared<Assignment>();
   assignment->active = rule.active;
   assignment->experts.resize(tokens * rule.active);
-  const Var weights = pass.track(pass.device.empty(tokens, rule.active));
-  const Routing args{
-      .scores = rule.scores,
-      .mass = rule.mass,
-      .logits = logits.value,
-      .bias = bias == kNoParameter || rule.groups ? Tensor() : pass.weights[bias].vector,
-      .experts = assignment->experts,
-      .weights = weights.value,
-      .epsilon = rule.epsilon};
-  Routing choice = args;
-  if (rule.groups) {
-    choice.ranking = pass.device.empty_like(logits.value);
-    pass.device.rank_experts(logits.value, pass.weights[bias].vector, *rule.groups, choice.ranking);
-  }
-  pass.device.route(choice, pass.precision);
+  Routing args = routing_of(pass, logits.value, bias, rule);
+  args.experts = assignment->experts;
+  pass.device.route(args, pass.precision);
+  args.ranking = {};
+  const Var weights = pass.track(args.weights);
   sort_slots(pass.segments->front().runs, rule.experts, *assignment);
 
   // The step holds the assignment, which `args` points into.
@@ -116,6 +123,33 @@ Var combine(const Pass& pass, const Var& sorted, const Routes& routes) {
     p.add_gradient(routes.weights.gradient, std::move(dweights));
   });
   return y;
+}
+
+Var mix_experts(const Pass& pass, const Var& x, const Var& logits, ParameterId bias,
+                const RouterRule& rule, const Experts& experts) {
+  ZD_CHECK(pass.tape == nullptr);
+  Device& device = pass.device;
+  const int64_t slots = x.value.rows() * rule.active;
+  const auto indices = [&](int64_t count) { return device.empty(count, 1, DType::kInt32); };
+  const auto gather = [&](const Tensor& source, const Tensor& rows, const Tensor& weights,
+                          Precision precision) {
+    const int64_t terms = weights ? weights.cols() : 1;
+    Tensor out = device.empty(slots / terms, source.cols());
+    device.combine({source, Indices(rows.data<int32_t>(), slots), terms, weights, true}, out,
+                   precision);
+    return out;
+  };
+  const SortedSlots sorted{indices(slots), indices(slots), indices(rule.experts + 1)};
+  Routing routing = routing_of(pass, logits.value, bias, rule);
+  device.route_and_sort(routing, sorted, pass.precision);
+  routing.ranking = {};
+
+  Pass by_expert = pass;
+  by_expert.segments = nullptr;
+  by_expert.expert_offsets = sorted.offsets;
+  const Var outputs = experts(
+      by_expert, pass.track(gather(x.value, sorted.token, {}, Precision::kFloat32), x.precision));
+  return pass.track(gather(outputs.value, sorted.sorted_row, routing.weights, pass.precision));
 }
 
 }  // namespace zerodrift

@@ -59,4 +59,9 @@ Var apply_experts(const Pass& pass, const Var& sorted, const Routes& routes, con
 // Each token's K expert outputs, weighted and added best first.
 Var combine(const Pass& pass, const Var& sorted, const Routes& routes);
 
+// All four steps above, for a pass with no tape whose choices nobody reads. They stay on the
+// device, so the host never waits for it.
+Var mix_experts(const Pass& pass, const Var& x, const Var& logits, ParameterId bias,
+                const RouterRule& rule, const Experts& experts);
+
 }  // namespace zerodrift

@@ -18,6 +18,32 @@ void append_products(const Pass& pass, const Linear& linear, const Tensor& x, co
   }
 }
 
+GroupedProduct grouped_product(const Pass& pass, const Linear& linear, const Tensor& x,
+                               const Tensor& y) {
+  GroupedProduct product{.x = x, .y = y};
+  for (ParameterId e = 0; e + 1 < pass.expert_offsets.size(); ++e) {
+    product.weights.push_back(&pass.weights[linear.weight + e].matrix);
+    if (linear.bias != kNoParameter) product.biases.push_back(pass.weights[linear.bias + e].vector);
+  }
+  return product;
+}
+
+void multiply(const Pass& pass, const Tensor& x, std::span<const Linear> linears,
+              std::span<const Var> outputs, Precision precision) {
+  if (pass.expert_offsets) {
+    std::vector<GroupedProduct> products;
+    for (size_t i = 0; i < linears.size(); ++i) {
+      products.push_back(grouped_product(pass, linears[i], x, outputs[i].value));
+    }
+    return pass.device.grouped_linear(products, pass.expert_offsets, precision);
+  }
+  std::vector<Product> products;
+  for (size_t i = 0; i < linears.size(); ++i) {
+    append_products(pass, linears[i], x, outputs[i].value, products);
+  }
+  pass.device.linear(products, precision);
+}
+
 void append_terms(const Pass& pass, const Linear& linear, const Tensor& x, const Tensor& dy,
                   std::vector<GradientTerm>& terms) {
   for (const Segment& segment : *pass.segments) {
@@ -37,14 +63,12 @@ std::vector<Var> linear(const Pass& pass, const Var& x, std::span<const Linear> 
   const int64_t rows = x.value.rows();
   std::vector<Var> outputs;
   std::vector<GradientSlot> slots;
-  std::vector<Product> products;
   for (const Linear& one : linears) {
     outputs.push_back(
         pass.track(pass.device.empty(rows, pass.weights[one.weight].matrix.outputs), precision));
     slots.push_back(outputs.back().gradient);
-    append_products(pass, one, x.value, outputs.back().value, products);
   }
-  pass.device.linear(products, precision);
+  multiply(pass, x.value, linears, outputs, precision);
   if (pass.tape == nullptr) return outputs;
 
   // Only a weight's gradient needs the input.

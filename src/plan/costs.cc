@@ -13,18 +13,25 @@ int64_t peak_of(const StageCost::Taped& cost) { return std::max(cost.forward, co
 
 }  // namespace
 
-Costs::Costs(const Model& model, Precision precision)
+Costs::Costs(const Model& model, const Device& device, Precision precision)
     : model_(model),
       precision_(precision),
-      stages_(model, precision),
+      stages_(model, device, precision),
       trained_(model.layers() + 1),
+      waiting_(model.layers() + 1),
       row_bytes_(model.spec().hidden * kFloat),
       padding_(stages_.most_tensors * Arena::kAlignment) {
   for (ParameterId id = 0; id < std::ssize(model.parameters()); ++id) {
     const Parameter& parameter = model.parameters()[id];
     if (!parameter.trained || (id == model.embedding() && id != model.head())) continue;
-    trained_[parameter.layer >= 0 ? parameter.layer : model.layers()] +=
-        aligned(parameter.size() * kFloat);
+    const int64_t stage = parameter.layer >= 0 ? parameter.layer : model.layers();
+    trained_[stage] += aligned(parameter.size() * kFloat);
+    if (!device.uses_tensor_cores() || !parameter.is_matrix()) continue;
+    for (const int64_t width : {parameter.rows, parameter.cols}) {
+      const Tensor rows({}, kMmaDepth, width);
+      waiting_[stage] +=
+          aligned(rows.bytes()) + (device.stages_operands() ? staged_bytes(rows) : 0);
+    }
   }
 }
 
@@ -76,7 +83,7 @@ StageCost Costs::layer_in_team(int64_t layer, int64_t team) const {
 int64_t Costs::head_peak(const Workload& work, const WorkLimits& limits, const Sizes& s) const {
   int64_t carried = work.sharded ? trained_.back() : 0;
   if (work.pack_groups() * work.group_tokens() > limits.head_rows) {
-    carried = trained_.back() * (limits.head_rows >= kChainLength ? 1 : 2);
+    carried = trained_.back() * (limits.head_rows >= kChainLength ? 1 : 2) + waiting_.back();
   }
   return s.tokens * row_bytes_ + s.head_rows * (row_bytes_ + peak_of(stages_.head.recomputed)) +
          carried;
@@ -98,7 +105,7 @@ int64_t Costs::learning(const Workload& work, const WorkLimits& limits) const {
     const StageCost layer = layer_in_team(l, work.learner_team);
     const TrainingBytes mixer = model_.block(l).mixer->training_bytes(precision_, s.shape);
     const int64_t common = below + mixer.state + second_stream;
-    const int64_t gradients = mixer.gradient + carries * trained_[l];
+    const int64_t gradients = mixer.gradient + carries * trained_[l] + (s.split ? waiting_[l] : 0);
     if (l >= model_.layers() - limits.taped_layers) {
       // A BF16 tape has its own copy of the input, so the FP32 one goes after the forward pass.
       const int64_t input = narrow ? 0 : s.stream;

@@ -15,7 +15,7 @@ inline constexpr int64_t kFloat = sizeof(float);
 // besides is worked out here.
 class Costs {
  public:
-  Costs(const Model& model, Precision precision);
+  Costs(const Model& model, const Device& device, Precision precision);
 
   int64_t learning(const Workload& work, const WorkLimits& limits) const;
   int64_t scoring(const Workload& work, const WorkLimits& limits) const;
@@ -33,6 +33,7 @@ class Costs {
   Precision precision_;
   StageCosts stages_;
   std::vector<int64_t> trained_;  // the bytes of each layer's gradients, and then of the head's
+  std::vector<int64_t> waiting_;  // likewise, of the rows that a split pack carries on tensor cores
   int64_t row_bytes_;             // of the residual stream
   int64_t padding_;               // the most that alignment adds to one stage's tensors
 };

@@ -1,6 +1,7 @@
 #include "plan/counting_device.h"
 
 #include <algorithm>
+#include <array>
 
 namespace zerodrift {
 
@@ -22,14 +23,48 @@ void CountingDevice::route(const Routing& routing, Precision /*precision*/) {
   }
 }
 
+template <class Items, class Operands>
+void CountingDevice::stage(const Items& items, const Operands& operands) {
+  if (!stages_operands_) return;
+  int64_t bytes = 0;
+  for (const auto& item : items) {
+    for (const Tensor& operand : operands(item)) bytes += staged_bytes(operand);
+  }
+  allocate(bytes);
+}
+
+void CountingDevice::linear(std::span<const Product> products, Precision /*precision*/) {
+  stage(products, [](const Product& p) { return std::array{p.x}; });
+}
+
+void CountingDevice::grouped_linear(std::span<const GroupedProduct> products,
+                                    const Tensor& /*offsets*/, Precision /*precision*/) {
+  stage(products, [](const GroupedProduct& p) { return std::array{p.x}; });
+}
+
+void CountingDevice::linear_backward(std::span<const Product> products, bool /*onto*/) {
+  stage(products, [](const Product& p) { return std::array{p.y}; });
+}
+
+void CountingDevice::weight_gradient(std::span<const WeightGradient> sums) {
+  stage(sums, [](const WeightGradient& s) { return std::array{s.dy, s.dy ? s.x : Tensor()}; });
+}
+
+void CountingDevice::attend(const Attention& attention, Precision /*precision*/) {
+  stage(std::array{attention.q},
+        [&](const Tensor& x) { return std::array{x.reshaped(attention.cache.shape.head_dim)}; });
+}
+
+void CountingDevice::attend_backward(const Attention& attention, const AttentionGradients& grads) {
+  stage(std::array{attention.q, grads.dy},
+        [&](const Tensor& x) { return std::array{x.reshaped(attention.cache.shape.head_dim)}; });
+}
+
 // NOLINTBEGIN(readability-named-parameter)
 void CountingDevice::convert(const Tensor&, const Tensor&) {}
 int64_t CountingDevice::packed_bytes(int64_t, int64_t, WeightFormat) const { return {}; }
 void CountingDevice::pack(std::span<const Packing>) {}
 void CountingDevice::lookup(const Packed&, Indices, const Tensor&) {}
-void CountingDevice::linear(std::span<const Product>, Precision) {}
-void CountingDevice::linear_backward(std::span<const Product>, bool) {}
-void CountingDevice::weight_gradient(std::span<const WeightGradient>) {}
 void CountingDevice::add(const Tensor&, float, const Tensor&, const Tensor&, Precision) {}
 void CountingDevice::copy_columns(const ColumnCopy&) {}
 void CountingDevice::rms_norm(const Norm&, const Tensor&, Precision) {}
@@ -43,8 +78,6 @@ void CountingDevice::remove_value_component_backward(const ValueComponent&, cons
                                                      const Tensor&, const Tensor&) {}
 void CountingDevice::store_kv(const Tensor&, const Tensor&, std::span<const KvSlot>,
                               const KvCache&) {}
-void CountingDevice::attend(const Attention&, Precision) {}
-void CountingDevice::attend_backward(const Attention&, const AttentionGradients&) {}
 void CountingDevice::add_sinks(const Sinks&, Precision) {}
 void CountingDevice::sinks_backward(const Sinks&, const Tensor&, const Tensor&) {}
 void CountingDevice::convolve(const Convolution&, const Tensor&, Precision) {}

@@ -11,6 +11,9 @@ namespace zerodrift {
 // experts in turn.
 class CountingDevice : public Device {
  public:
+  // Counts what `real` would allocate.
+  explicit CountingDevice(const Device& real) : stages_operands_(real.stages_operands()) {}
+
   Buffer allocate(int64_t bytes) override;
   void limit_memory(int64_t /*bytes*/) override {}
   MemoryUse memory_use() const override { return use_; }
@@ -24,8 +27,17 @@ class CountingDevice : public Device {
   void clear(const Tensor& /*tensor*/) override {}
 
 #include "kernels/kernel_list.inc"
+  void grouped_linear(std::span<const GroupedProduct> products, const Tensor& offsets,
+                      Precision precision) override;
+  void route_and_sort(const Routing& /*routing*/, const SortedSlots& /*sorted*/,
+                      Precision /*precision*/) override {}
 
  private:
+  // Counts the staged copies of operands(item), for all items at once.
+  template <class Items, class Operands>
+  void stage(const Items& items, const Operands& operands);
+
+  bool stages_operands_;
   MemoryUse use_;
   int64_t buffers_ = 0;
   int64_t most_buffers_ = 0;

@@ -37,7 +37,7 @@ Planner::Planner(const Model& model, const Device& device, const Options& option
     : model_(model),
       device_(device),
       precision_(precision_of(options.dtype)),
-      costs_(model, precision_),
+      costs_(model, device, precision_),
       stored_narrow_(folder.empty() ? std::vector<bool>(model.parameters().size())
                                     : stored_in_bfloat16(model, folder)),
       threads_(options.threads.value_or(usable_cpus())),

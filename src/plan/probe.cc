@@ -10,9 +10,10 @@ namespace {
 // Runs stages on one tile of rows. Everything that they allocate is in proportion to the rows.
 class Probe {
  public:
-  Probe(const Model& model, Precision precision)
+  Probe(const Model& model, const Device& device, Precision precision)
       : model_(model),
         precision_(precision),
+        device_(device),
         gradients_(device_, model.parameters(), kNoParameter),
         rope_(model.rope_tables(device_, 1)),
         input_(device_.empty(kQueryTile, model.spec().hidden)) {
@@ -94,8 +95,8 @@ class Probe {
 
 }  // namespace
 
-StageCosts::StageCosts(const Model& model, Precision precision) {
-  Probe probe(model, precision);
+StageCosts::StageCosts(const Model& model, const Device& device, Precision precision) {
+  Probe probe(model, device, precision);
   entry = probe.measure(std::bind_front(&Model::enter, &model));
   for (int64_t l = 0; l < model.layers(); ++l) layers.push_back(probe.measure_layer(l));
   head = probe.measure(std::bind_front(&Model::logits, &model), true);

@@ -24,7 +24,7 @@ struct StageCost {
 
 // Measured by running the real layers on a CountingDevice, so a new layer needs no formula.
 struct StageCosts {
-  StageCosts(const Model& model, Precision precision);
+  StageCosts(const Model& model, const Device& device, Precision precision);
 
   StageCost entry;
   std::vector<StageCost> layers;

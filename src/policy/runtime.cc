@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "kernels/mma.h"
+
 namespace zerodrift {
 
 Precision precision_of(const std::string& dtype) {
@@ -11,8 +13,11 @@ Precision precision_of(const std::string& dtype) {
 }
 
 Arithmetic arithmetic_of(const std::string& name) {
-  if (name == "portable") return Arithmetic::kPortable;
-  fail("arithmetic is '{}', but must be portable", name);
+  for (const Arithmetic arithmetic : kMmaArithmetics) {
+    if (name == name_of(arithmetic)) return arithmetic;
+  }
+  ZD_CHECK(name == name_of(Arithmetic::kPortable));
+  return Arithmetic::kPortable;
 }
 
 Filter token_filter(const Options& options, const ModelSpec& spec) {

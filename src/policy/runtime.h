@@ -59,6 +59,7 @@ struct Runtime {
 };
 
 Precision precision_of(const std::string& dtype);
+// Not for "native".
 Arithmetic arithmetic_of(const std::string& name);
 
 // The distribution that the options sample from and score under.

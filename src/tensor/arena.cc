@@ -45,7 +45,7 @@ Arena::Arena()
   const auto address = reinterpret_cast<intptr_t>(mapping);
   base_ = mapping_ + (round_up(address, kHugePage) - address);
   madvise(base_, reserved_, MADV_HUGEPAGE);
-  free_[0] = reserved_;
+  free_ = FreeList(reserved_);
 }
 
 Arena::~Arena() {
@@ -63,18 +63,14 @@ Buffer Arena::allocate(int64_t bytes) {
       fail<RunError>("max_memory leaves {} for tensors; {} are in use and {} more are needed",
                      format_bytes(limit_), format_bytes(use_.live), format_bytes(counted));
     }
-    const auto block = std::find_if(free_.begin(), free_.end(),
-                                    [&](const auto& entry) { return entry.second >= size; });
-    if (block == free_.end()) {
+    const std::optional<int64_t> fit = free_.first_fit(size);
+    if (!fit) {
       fail<RunError>("out of memory: tensors need more than {} of address space; see `ulimit -v`",
                      format_bytes(reserved_));
     }
-    offset = block->first;
+    offset = *fit;
     if (offset + size > mapped_) grow(offset + size);
-    auto node = free_.extract(block);
-    node.key() += size;
-    node.mapped() -= size;
-    if (node.mapped() > 0) free_.insert(std::move(node));
+    free_.take(offset, size);
     use_.live += counted;
     use_.peak = std::max(use_.peak, use_.live);
     allow(base_ + offset, bytes);
@@ -92,7 +88,7 @@ void Arena::grow(int64_t end) {
   // Gaps have pushed the range past the limit. From here on, free blocks hold no pages.
   if (mapped > limit_ && mapped_ <= limit_) {
     madvise(base_, reserved_, MADV_NOHUGEPAGE);
-    for (const auto& [offset, size] : free_) give_back({offset, offset + size});
+    for (const auto& [offset, size] : free_.blocks()) give_back({offset, offset + size});
   }
   mapped_ = mapped;
 }
@@ -107,19 +103,8 @@ void Arena::release(int64_t offset, int64_t bytes) {
   const std::lock_guard lock(mutex_);
   forbid(base_ + offset, bytes);
   use_.live -= bytes - kGuardBytes;
-  auto block = free_.emplace(offset, bytes).first;
-  if (const auto next = std::next(block); next != free_.end() && offset + bytes == next->first) {
-    block->second += next->second;
-    free_.erase(next);
-  }
-  if (block != free_.begin()) {
-    if (const auto previous = std::prev(block); previous->first + previous->second == offset) {
-      previous->second += block->second;
-      free_.erase(block);
-      block = previous;
-    }
-  }
-  if (mapped_ > limit_) give_back({block->first, block->first + block->second});
+  const Range block = free_.give_back(offset, bytes);
+  if (mapped_ > limit_) give_back(block);
 }
 
 void Arena::set_limit(int64_t bytes) {

@@ -2,10 +2,10 @@
 
 #include <cstdint>
 #include <limits>
-#include <map>
 #include <memory>
 #include <mutex>
 
+#include "tensor/free_list.h"
 #include "tensor/tensor.h"
 
 namespace zerodrift {
@@ -42,8 +42,8 @@ class Arena : public std::enable_shared_from_this<Arena> {
   std::byte* mapping_ = nullptr;
   std::byte* base_ = nullptr;
   int64_t reserved_;
-  int64_t mapped_ = 0;               // bytes from the base that are readable and writable
-  std::map<int64_t, int64_t> free_;  // offset to size; neighbours are merged
+  int64_t mapped_ = 0;  // bytes from the base that are readable and writable
+  FreeList free_{0};
   int64_t limit_ = std::numeric_limits<int64_t>::max();
   MemoryUse use_;
 };

@@ -17,17 +17,18 @@ using Buffer = std::shared_ptr<std::byte>;
 // How a kernel rounds the values that it writes.
 enum class Precision : uint8_t { kFloat32, kBfloat16 };
 
-// How a tensor's elements are stored. In memory, a BF16 element is a uint16_t.
-enum class DType : uint8_t { kFloat32, kBfloat16 };
+// How a tensor's elements are stored. In memory, a BF16 element is a uint16_t. kInt32 is for
+// indices.
+enum class DType : uint8_t { kFloat32, kBfloat16, kInt32 };
 
-constexpr int64_t size_of(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
+constexpr int64_t size_of(DType dtype) { return dtype == DType::kBfloat16 ? 2 : 4; }
 
 // The smallest type that holds every value rounded to `precision`.
 constexpr DType dtype_for(Precision precision) {
   return precision == Precision::kFloat32 ? DType::kFloat32 : DType::kBfloat16;
 }
 
-// Calls body(T{}), with T the C++ type of an element.
+// Calls body(T{}), with T the C++ type of a floating-point element.
 template <class Body>
 void with_element(DType dtype, const Body& body) {
   dtype == DType::kFloat32 ? body(float{}) : body(uint16_t{});

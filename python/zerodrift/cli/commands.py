@@ -53,6 +53,7 @@ ALIASES = {
 _SAMPLING = {
     *("seed", "num_generations", "max_completion_length", "ignore_eos", "eos_token_ids"),
     *("temperature", "top_k", "top_p", "min_p", "valid_vocab_size", "dtype", "bf16", "use_cpu"),
+    "arithmetic",
     *("prompt_column", "system_prompt", "chat_template_kwargs", "model_init_kwargs"),
     *("chat_template", "disable_tqdm", "stop_strings"),
     *("dataset_config", "dataset_split", "model_revision", "torch_dtype"),

@@ -33,11 +33,13 @@ struct Stack {
   }
 
   // Copies rows out of a tensor like q, padded with zeros to whole vectors.
-  HWY_INLINE void gather(const Tensor& tensor, Range rows, View<float> to) const {
+  HWY_INLINE void gather(const Tensor& tensor, Range rows, View<float> to,
+                         Precision precision = Precision::kFloat32) const {
     for (int64_t i = 0; i < rows.size(); ++i) {
       const float* from = in(tensor, rows.begin + i);
-      for_vectors({0, width},
-                  [&](int64_t c, int64_t n) { store(load(from + c, n), to.row(i) + c); });
+      for_vectors({0, width}, [&](int64_t c, int64_t n) {
+        store(rounded(load(from + c, n), precision), to.row(i) + c);
+      });
     }
   }
 };
@@ -55,67 +57,19 @@ HWY_INLINE Range widened(Range range, int64_t step) {
   return {range.begin / step * step, round_up(range.end, step)};
 }
 
-// out[r][j] = <left[r], column j of right> for the keys j of one page, in whole vectors.
+// out[r][j] = <left[r], column j of right> for the keys j of one page.
 template <class B>
-HWY_INLINE void dot_with_page(View<float> left, int64_t rows, int64_t width, View<const B> right,
-                              Range keys, View<float> out) {
-  const Range cols = widened(keys, kLanes);
+HWY_INLINE void dot_with_page(Arithmetic arithmetic, View<float> left, int64_t rows, int64_t width,
+                              View<const B> right, Range keys, View<float> out) {
+  // Whole vectors are faster, but unwritten keys would send the emulation down its slow path.
+  const Range cols = arithmetic == Arithmetic::kPortable ? widened(keys, kLanes) : keys;
   multiply<B>({.a = left.data,
                .a_row = left.stride,
                .b = right.at(0, cols.begin),
                .depth = width,
-               .out = out.at(0, cols.begin)},
+               .out = out.at(0, cols.begin),
+               .arithmetic = arithmetic},
               rows, cols.size());
-}
-
-// out[r] += the chain over k in terms(r) of a[r][k] * b[k]. Both ends of terms(r) rise with r.
-// Terms outside a row's range are never touched, so they may hold anything.
-template <class B, class Terms>
-void add_masked_product(Tile<B> product, int64_t rows, int64_t cols, const Terms& terms) {
-  const auto over = [](Tile<B> tile, Range range) {
-    tile.a += range.begin * tile.a_step;
-    tile.b = tile.b.at(range.begin, 0);
-    tile.depth = range.size();
-    return tile;
-  };
-  product.first = product.out;
-  for (int64_t top = 0; top < rows; top += kTileRows) {
-    const int64_t height = std::min(kTileRows, rows - top);
-    const Range upper = terms(top);
-    const Range lower = terms(top + height - 1);
-    if (upper == lower) {
-      if (!upper.empty()) multiply(over(product.at(top, 0), upper), height, cols);
-      continue;
-    }
-    std::array<Range, kTileRows> ranges;
-    for (int64_t r = 0; r < height; ++r) ranges[r] = terms(top + r);
-    for (int64_t c = 0; c < cols; c += kTileCols) {
-      // Sweep k, carrying the chains over each stretch in which the same rows are active.
-      const int64_t width = std::min(kTileCols, cols - c);
-      std::array<float, kTileRows * kTileCols> chains{};
-      Tile<B> step = product.at(top, c);
-      const View<float> out = step.out;
-      step.first = {};
-      step.resume = step.out = {chains.data(), kTileCols};
-      Range active{0, 0};
-      for (int64_t k = upper.begin; k < lower.end;) {
-        while (active.end < height && ranges[active.end].begin <= k) ++active.end;
-        while (ranges[active.begin].end <= k) ++active.begin;
-        int64_t stop = ranges[active.begin].end;
-        if (active.end < height) stop = std::min(stop, ranges[active.end].begin);
-        if (!active.empty()) {
-          run_whole_tile(over(step.at(active.begin, 0), {k, stop}), active.size(),
-                         ceil_div(width, kLanes));
-        }
-        k = stop;
-      }
-      for (int64_t r = 0; r < height; ++r) {
-        for_vectors({0, width}, [&](int64_t i, int64_t n) {
-          store(load(out.row(r) + i, n) + load(step.out.row(r) + i), out.row(r) + i, n);
-        });
-      }
-    }
-  }
 }
 
 // Turns one row of raw scores into exp(score - maximum). `scores` holds positions from `base`.
@@ -135,7 +89,8 @@ HWY_INLINE void softmax_row(float* scores, int64_t base, Range visible, float sc
 }
 
 template <class T>
-void attend_rows(const Stack& stack, Range rows, Precision precision, Scratch& scratch) {
+void attend_rows(const Stack& stack, Range rows, Precision precision, Arithmetic arithmetic,
+                 Scratch& scratch) {
   const Attention& attention = stack.attention;
   const Range visible = stack.visible(rows);
   const Range pages = pages_of(visible);
@@ -157,8 +112,8 @@ void attend_rows(const Stack& stack, Range rows, Precision precision, Scratch& s
   fetch(pages.begin);
   for (int64_t page = pages.begin; page < pages.end; ++page) {
     fetch(page + 1);
-    dot_with_page(q, rows.size(), stack.width, stack.keys<T>(page), on_page(visible, page),
-                  scores.at(0, page * kPageSize - base));
+    dot_with_page(arithmetic, q, rows.size(), stack.width, stack.keys<T>(page),
+                  on_page(visible, page), scores.at(0, page * kPageSize - base));
   }
   std::array<Range, kScoreRows> seen;
   for (int64_t i = 0; i < rows.size(); ++i) {
@@ -171,8 +126,10 @@ void attend_rows(const Stack& stack, Range rows, Precision precision, Scratch& s
     add_masked_product<T>({.a = scores.data + (page * kPageSize - base),
                            .a_row = length,
                            .b = stack.values<T>(page),
-                           .out = y},
-                          rows.size(), padded, [&](int64_t i) { return on_page(seen[i], page); });
+                           .out = y,
+                           .arithmetic = arithmetic},
+                          rows.size(), stack.width,
+                          [&](int64_t i) { return on_page(seen[i], page); });
   }
   for (int64_t i = 0; i < rows.size(); ++i) {
     scale_floats(stack.in(attention.softmax, rows.begin + i, 2)[1], y.row(i), stack.width,
@@ -216,7 +173,8 @@ void CpuDevice::attend(const Attention& attention, Precision precision) {
             [&](int64_t task, Scratch& scratch) {
               const Stack stack{attention, attention.tiles[task % tiles], task / tiles};
               for (int64_t i = 0; i * kScoreRows < stack.size(); ++i) {
-                attend_piece(stack, piece(i, kScoreRows, stack.size()), precision, scratch);
+                attend_piece(stack, piece(i, kScoreRows, stack.size()), precision, arithmetic(),
+                             scratch);
               }
             });
 }

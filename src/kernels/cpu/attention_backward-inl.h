@@ -5,9 +5,11 @@
 template <class T>
 class AttentionBackward {
  public:
-  AttentionBackward(const Attention& attention, const AttentionGradients& grads, Scratch& scratch)
+  AttentionBackward(const Attention& attention, const AttentionGradients& grads,
+                    Arithmetic arithmetic, Scratch& scratch)
       : attention_(attention),
         grads_(grads),
+        arithmetic_(arithmetic),
         width_(attention.cache.shape.head_dim),
         padded_(round_up(width_, kLanes)) {
     const int64_t rows = kQueryTile * attention.cache.shape.group();
@@ -30,9 +32,13 @@ class AttentionBackward {
       transpose(stack.values<T>(page), kPageSize, width_, turned_values_);
       transpose(stack.keys<T>(page), width_, kPageSize, turned_keys_);
       score_gradients(stack, page, on_page(visible, page));
-      add_masked_product<float>(
-          {.a = ds_.data, .a_row = kPageSize, .b = {turned_keys_.data, padded_}, .out = dq_},
-          stack.size(), padded_, [&](int64_t i) { return on_page(stack.visible(i), page); });
+      add_masked_product<float>({.a = ds_.data,
+                                 .a_row = kPageSize,
+                                 .b = {turned_keys_.data, padded_},
+                                 .out = dq_,
+                                 .arithmetic = arithmetic_},
+                                stack.size(), width_,
+                                [&](int64_t i) { return on_page(stack.visible(i), page); });
     }
     for (int64_t i = 0; i < stack.size(); ++i)
       copy_floats(dq_.row(i), width_, stack.in(grads_.dq, i));
@@ -64,7 +70,8 @@ class AttentionBackward {
              .a_step = kPageSize,
              .b = {terms.data, padded_},
              .out =
-                 view(gradient).at(span.row + keys.begin - span.positions.begin, kv_head * width_)},
+                 view(gradient).at(span.row + keys.begin - span.positions.begin, kv_head * width_),
+             .arithmetic = arithmetic_},
             keys.size(), width_, viewers);
       };
       add_to(grads_.dk, ds_, q_);
@@ -75,7 +82,7 @@ class AttentionBackward {
  private:
   void load_queries(const Stack& stack) {
     stack.gather(attention_.q, {0, stack.size()}, q_);
-    stack.gather(grads_.dy, {0, stack.size()}, dy_);
+    stack.gather(grads_.dy, {0, stack.size()}, dy_, operand_precision(arithmetic_));
     for (int64_t i = 0; i < stack.size(); ++i) {
       std::copy_n(stack.in(attention_.softmax, i, 2), 2, statistics_.row(i));
       statistics_.row(i)[2] =
@@ -85,8 +92,9 @@ class AttentionBackward {
 
   // Fills p_ and ds_ for these keys of a page. Entries that a query cannot see hold garbage.
   void score_gradients(const Stack& stack, int64_t page, Range keys) {
-    dot_with_page(q_, stack.size(), width_, stack.keys<T>(page), keys, p_);
-    dot_with_page<float>(dy_, stack.size(), width_, {turned_values_.data, kPageSize}, keys, ds_);
+    dot_with_page(arithmetic_, q_, stack.size(), width_, stack.keys<T>(page), keys, p_);
+    dot_with_page<float>(arithmetic_, dy_, stack.size(), width_, {turned_values_.data, kPageSize},
+                         keys, ds_);
     const Vec scale = all(attention_.scale);
     const Range cols = widened(keys, kLanes);
     for (int64_t i = 0; i < stack.size(); ++i) {
@@ -105,6 +113,7 @@ class AttentionBackward {
 
   const Attention& attention_;
   const AttentionGradients& grads_;
+  Arithmetic arithmetic_;
   int64_t width_;
   int64_t padded_;
   View<float> q_;  // a row per stacked query, like the next four
@@ -124,7 +133,7 @@ void CpuDevice::attend_backward(const Attention& attention, const AttentionGradi
   for_tasks(key_tasks + std::ssize(attention.tiles) * kv_heads, 4 * attention_work(attention),
             [&](int64_t task, Scratch& scratch) {
               with_element(attention.cache.pages.dtype(), [&]<class T>(T) {
-                AttentionBackward<T> backward(attention, grads, scratch);
+                AttentionBackward<T> backward(attention, grads, arithmetic(), scratch);
                 if (task < key_tasks) {
                   backward.key_gradients(grads.spans[task / kv_heads], task % kv_heads);
                 } else {

@@ -2,7 +2,8 @@
 
 class CpuDevice : public HostDevice {
  public:
-  explicit CpuDevice(int threads) : pool_(threads), scratch_(threads) {}
+  CpuDevice(int threads, Arithmetic arithmetic)
+      : HostDevice(arithmetic), pool_(threads), scratch_(threads) {}
 
 #include "kernels/kernel_list.inc"
 

@@ -47,7 +47,7 @@ constexpr int64_t kWideningRows = 48;
 // panels(inputs) readies one chain's weights, and returns a function from an output to its panel.
 template <class B, class MakePanels>
 void forward_block(const Product& p, const OutputBlock& block, const Upcoming& next_block,
-                   Precision precision, const MakePanels& panels) {
+                   Precision precision, Arithmetic arithmetic, const MakePanels& panels) {
   const Packed& weight = *p.weight;
   const int64_t strips = ceil_div(block.rows.size(), kTileRows);
   const View<float> y = view(p.y).at(block.rows.begin, 0);
@@ -64,7 +64,8 @@ void forward_block(const Product& p, const OutputBlock& block, const Upcoming& n
                           .first = chain > 0 ? y : View<float>{},
                           .second = last ? View<float>{p.bias.data(), 0} : View<float>{},
                           .out = y,
-                          .precision = last ? precision : Precision::kFloat32};
+                          .precision = last ? precision : Precision::kFloat32,
+                          .arithmetic = arithmetic};
     multiply_panels(product, block.rows.size(), block.cols,
                     [&](Tile<B>& tile, int64_t strip, int64_t c) {
                       tile.b = panel(c);
@@ -87,7 +88,7 @@ void forward_widened(const Product& p, const OutputBlock& block, const Upcoming&
   const auto panel = [&](int64_t c) {
     return View<const float>{wide + (c - block.cols.begin) * kChainLength, narrow.at(c, 0).stride};
   };
-  forward_block<float>(p, block, next, precision, [&](Range inputs) {
+  forward_block<float>(p, block, next, precision, Arithmetic::kPortable, [&](Range inputs) {
     for (int64_t c = block.cols.begin; c < block.cols.end; c += kTileCols) {
       const View<const uint16_t> from = narrow.at(c, inputs.begin);
       float* to = wide + (c - block.cols.begin) * kChainLength;
@@ -100,7 +101,8 @@ void forward_widened(const Product& p, const OutputBlock& block, const Upcoming&
 
 // The sum runs over outputs, so each chain's weights are first turned round in scratch.
 template <class B>
-void backward_block(const Product& p, const OutputBlock& block, bool onto, Scratch& scratch) {
+void backward_block(const Product& p, const OutputBlock& block, bool onto, Arithmetic arithmetic,
+                    Scratch& scratch) {
   const Packed& weight = *p.weight;
   float* turned = scratch.floats(kChainLength * kBlockColumns);
   const auto panel = [&](int64_t c) { return turned + (c - block.cols.begin) * kChainLength; };
@@ -118,7 +120,8 @@ void backward_block(const Product& p, const OutputBlock& block, bool onto, Scrat
                               .a_row = p.y.cols(),
                               .depth = outputs.size(),
                               .first = chain > 0 || onto ? x : View<float>{},
-                              .out = x};
+                              .out = x,
+                              .arithmetic = arithmetic};
     multiply_panels(product, block.rows.size(), block.cols,
                     [&](Tile<float>& tile, int64_t, int64_t c) { tile.b = {panel(c), kTileCols}; });
   }
@@ -159,25 +162,27 @@ void CpuDevice::lookup(const Packed& table, Indices rows, const Tensor& out) {
 void CpuDevice::linear(std::span<const Product> products, Precision precision) {
   std::vector<ProductSize> sizes;
   for (const Product& p : products) sizes.push_back({p.x.rows(), p.y.cols(), p.x.cols()});
-  for_blocks(
-      sizes, 384, kTileRows,
-      [&](const OutputBlock& block, const OutputBlock* next, Scratch& scratch) {
-        Upcoming upcoming;
-        if (next != nullptr) {
-          const Packed* weight = products[next->product].weight;
-          upcoming = {weight, next->cols, piece(0, kChainLength, weight->inputs)};
-        }
-        const Product& p = products[block.product];
-        if (p.weight->format == WeightFormat::kBfloat16 && block.rows.size() > kWideningRows) {
-          return forward_widened(p, block, upcoming, precision, scratch);
-        }
-        with_weight_element(*p.weight, [&]<class B>(B) {
-          forward_block<B>(p, block, upcoming, precision, [&](Range inputs) {
-            return
-                [&p, inputs](int64_t c) { return Panels<const B>{*p.weight}.at(c, inputs.begin); };
-          });
-        });
-      });
+  for_blocks(sizes, 384, kTileRows,
+             [&](const OutputBlock& block, const OutputBlock* next, Scratch& scratch) {
+               Upcoming upcoming;
+               if (next != nullptr) {
+                 const Packed* weight = products[next->product].weight;
+                 upcoming = {weight, next->cols, piece(0, kChainLength, weight->inputs)};
+               }
+               const Product& p = products[block.product];
+               if (p.weight->format == WeightFormat::kBfloat16 &&
+                   block.rows.size() > kWideningRows && !uses_tensor_cores()) {
+                 return forward_widened(p, block, upcoming, precision, scratch);
+               }
+               with_weight_element(*p.weight, [&]<class B>(B) {
+                 forward_block<B>(p, block, upcoming, precision, arithmetic(p.weight->format),
+                                  [&](Range inputs) {
+                                    return [&p, inputs](int64_t c) {
+                                      return Panels<const B>{*p.weight}.at(c, inputs.begin);
+                                    };
+                                  });
+               });
+             });
 }
 
 void CpuDevice::linear_backward(std::span<const Product> products, bool onto) {
@@ -186,7 +191,8 @@ void CpuDevice::linear_backward(std::span<const Product> products, bool onto) {
   for_blocks(sizes, 768, kTileRows,
              [&](const OutputBlock& block, const OutputBlock*, Scratch& scratch) {
                const Product& p = products[block.product];
-               with_weight_element(*p.weight,
-                                   [&]<class B>(B) { backward_block<B>(p, block, onto, scratch); });
+               with_weight_element(*p.weight, [&]<class B>(B) {
+                 backward_block<B>(p, block, onto, arithmetic(p.weight->format), scratch);
+               });
              });
 }

@@ -16,6 +16,7 @@
 #include "kernels/cpu/scratch.h"
 #include "kernels/cpu/truncation.h"
 #include "kernels/host_device.h"
+#include "kernels/mma.h"
 #include "kernels/scalar.h"
 
 // Only instruction sets with a fused multiply-add and a fixed width can keep the contract.
@@ -42,6 +43,8 @@ namespace hn = hwy::HWY_NAMESPACE;
 // clang-format off
 #include "kernels/cpu/simd-inl.h"
 #include "kernels/cpu/tile-inl.h"
+#include "kernels/cpu/mma-inl.h"
+#include "kernels/cpu/multiply-inl.h"
 #include "kernels/cpu/device-inl.h"
 #include "kernels/cpu/linear-inl.h"
 #include "kernels/cpu/weight_gradient-inl.h"
@@ -57,8 +60,8 @@ namespace hn = hwy::HWY_NAMESPACE;
 #include "kernels/cpu/optimizer-inl.h"
 // clang-format on
 
-std::shared_ptr<Device> make(int threads) {
-  return std::shared_ptr<Device>(new CpuDevice(threads));
+std::shared_ptr<Device> make(int threads, Arithmetic arithmetic) {
+  return std::shared_ptr<Device>(new CpuDevice(threads, arithmetic));
 }
 
 }  // namespace

@@ -11,7 +11,7 @@ namespace zerodrift {
 // The cpu kernels as compiled for one instruction set.
 struct CpuTarget {
   std::string name;
-  std::shared_ptr<Device> (*make)(int threads);
+  std::shared_ptr<Device> (*make)(int threads, Arithmetic arithmetic);
 };
 
 // Those that this machine runs, best first.

@@ -1,5 +1,5 @@
-// The one inner loop under every matmul, forward and backward, attention's included. Lanes and
-// registers hold different outputs, so each output is a plain chain whatever the tile's shape.
+// The one inner loop under every portable matmul, forward and backward, attention's included. Lanes
+// and registers hold different outputs, so each output is a plain chain whatever the tile's shape.
 
 constexpr int64_t kTileRows = 6;
 constexpr int64_t kTileVectors = HWY_TARGET == HWY_AVX2 ? 2 : 4;  // 16 registers, or 32
@@ -19,6 +19,7 @@ struct Tile {
   View<float> second;
   View<float> out;
   Precision precision = Precision::kFloat32;
+  Arithmetic arithmetic = Arithmetic::kPortable;  // any other goes to emulate_mma()
   // Memory wanted soon, fetched a line per step of k while the arithmetic runs.
   const std::byte* ahead = nullptr;
   int64_t ahead_step = 0;
@@ -129,37 +130,5 @@ HWY_INLINE void run_tile(const Tile<B>& tile, int64_t rows, int64_t cols) {
     run_whole_tile(tile, rows, cols / kLanes);
   } else {
     ragged_tile(tile, rows, cols);
-  }
-}
-
-// Any number of rows and columns.
-template <class B>
-void multiply(const Tile<B>& product, int64_t rows, int64_t cols) {
-  for (int64_t r = 0; r < rows; r += kTileRows) {
-    for (int64_t c = 0; c < cols; c += kTileCols) {
-      run_tile(product.at(r, c), std::min(kTileRows, rows - r), std::min(kTileCols, cols - c));
-    }
-  }
-}
-
-// Rows [0, rows) by columns `cols` of `product`, whose b is cut into panels of kTileCols columns:
-// panel(tile, strip, c) points the tile at the one that begins at column c. A strip of a serves
-// every panel while it is in the L1 cache. Strips are of even height, as a short one is slow.
-template <class B, class Panel>
-HWY_INLINE void multiply_panels(const Tile<B>& product, int64_t rows, Range cols,
-                                const Panel& panel) {
-  const int64_t strips = ceil_div(rows, kTileRows);
-  for (int64_t strip = 0, r = 0; strip < strips; ++strip) {
-    const int64_t height = rows / strips + (strip < rows % strips ? 1 : 0);
-    if (product.a_step == 1 && strip + 1 < strips) {
-      prefetch_rows<float>({product.a + (r + height) * product.a_row, product.a_row}, kTileRows,
-                           product.depth);
-    }
-    for (int64_t c = cols.begin; c < cols.end; c += kTileCols) {
-      Tile<B> tile = product.at(r, c);
-      panel(tile, strip, c);
-      run_tile(tile, height, std::min(kTileCols, cols.end - c));
-    }
-    r += height;
   }
 }

@@ -43,7 +43,7 @@ Opening opening(const WeightGradient& sum, const OutputBlock& block, size_t chai
 }
 
 void outer_block(const WeightGradient& sum, const OutputBlock& block, const Opening& next_block,
-                 Scratch& scratch) {
+                 Arithmetic arithmetic, Scratch& scratch) {
   float* panels =
       scratch.floats(kChainLength * (kBlockColumns + kStripRows) + kOuterRows * kBlockColumns);
   float* strip = panels + kChainLength * kBlockColumns;
@@ -58,11 +58,17 @@ void outer_block(const WeightGradient& sum, const OutputBlock& block, const Open
 
   for (size_t i = 0; i < sum.chains.size(); ++i) {
     const Chain& chain = sum.chains[i];
+    const auto copy_terms = [&](const Tensor& waiting, const Patch& own, View<float> to) {
+      Patch{&waiting, {kMmaDepth - chain.waiting, kMmaDepth}, own.cols}.copy_reversed(to);
+      own.copy_reversed(to.at(chain.waiting, 0));
+    };
     for (int64_t c = 0; c < width; c += kTileCols) {
-      Patch{&sum.x, chain.rows, piece(c / kTileCols, kTileCols, width).shifted(block.cols.begin)}
-          .copy_reversed({panels + c * kChainLength, kTileCols});
+      const Range cols = piece(c / kTileCols, kTileCols, width).shifted(block.cols.begin);
+      copy_terms(sum.waiting_x, {&sum.x, chain.rows, cols}, {panels + c * kChainLength, kTileCols});
     }
-    Tile<float> product{.a_step = kStripRows, .depth = chain.rows.size()};
+    Tile<float> product{.a_step = kStripRows,
+                        .depth = chain.terms(),
+                        .arithmetic = sum.dy ? arithmetic : Arithmetic::kPortable};
     if (chain.resumes) product.resume = corner(sum.chain);
     if (chain.suspends) {
       product.out = corner(sum.chain);
@@ -76,7 +82,7 @@ void outer_block(const WeightGradient& sum, const OutputBlock& block, const Open
                    Range{r, r + kStripRows}.shifted(block.rows.begin).within(block.rows)};
     };
     for (int64_t r = 0; r < block.rows.size(); r += kStripRows) {
-      if (sum.dy) dy(r).copy_reversed({strip, kStripRows});
+      if (sum.dy) copy_terms(sum.waiting_dy, dy(r), {strip, kStripRows});
       Opening next{dy(r + kStripRows)};
       if (next.dy.cols.empty())
         next = i + 1 < sum.chains.size() ? opening(sum, block, i + 1) : next_block;
@@ -103,6 +109,6 @@ void CpuDevice::weight_gradient(std::span<const WeightGradient> sums) {
              [&](const OutputBlock& block, const OutputBlock* next, Scratch& scratch) {
                const Opening upcoming =
                    next != nullptr ? opening(sums[next->product], *next, 0) : Opening();
-               outer_block(sums[block.product], block, upcoming, scratch);
+               outer_block(sums[block.product], block, upcoming, arithmetic(), scratch);
              });
 }

@@ -19,84 +19,36 @@ __global__ void store_kv_kernel(CacheView cache, const float* k, const float* v,
   (cache.values(page, i / width) + (offset * width + i % width)).put(v[row * cols + i]);
 }
 
-struct Shared {
-  PatchPanels panels;
-  RowPanel weights;
-};
-
-// An online softmax rescales its sums whenever the maximum grows, and so rounds differently. The
-// true maximum takes a pass of its own.
-__device__ Quad find_maxima(const AttentionView& attention, const QueryBlock& block,
-                            PatchPanels& panels) {
-  Quad best = splat(-math::kInfinity);
-  for (int64_t page = block.pages().begin; page < block.pages().end; ++page) {
-    Patch scores = {};
-    block.scores(attention.q, page, panels, scores);
-    const Mask mask = block.mask(page);
-#pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      if (!mask.has(i / 4, patch_column() + i % 4)) continue;
-      best[i / 4] = Larger()(best[i / 4], scores[i / 4][i % 4] * attention.scale);
-    }
-  }
-  return each([](float value) { return team_fold(value, Larger()) + 0.0F; }, best);
+__global__ void means_kernel(AttentionView attention, AttentionGradientsView grads, int64_t heads,
+                             Precision dy_precision) {
+  const int64_t head = team_item_id();
+  if (head >= heads) return;
+  const int64_t width = attention.cache.shape.head_dim;
+  const double mean = row_sum(width, [&](int64_t c) {
+    return scalar::rounded(grads.dy[head * width + c], dy_precision) *
+           attention.y[head * width + c];
+  });
+  if (lane_id() == 0) grads.means[head] = static_cast<float>(mean);
 }
 
-__global__ void __launch_bounds__(kBlockThreads, 2)
-    attend_kernel(JobTable<QueryJob> jobs, AttentionView attention, Precision precision) {
-  const QueryBlock block(attention, jobs.find());
-  Shared& shared = shared_memory<Shared>();
-  const Quad maxima = find_maxima(attention, block, shared.panels);
-
-  Patch sums[kHeadPatches] = {};
-  Quad lanes{};  // this thread's lane of each query's row sum
-  double totals[4] = {};
-  for (int64_t page = block.pages().begin; page < block.pages().end; ++page) {
-    Patch weights = {};
-    block.scores(attention.q, page, shared.panels, weights);
-    const Mask mask = block.mask(page);
-#pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      float& weight = weights[i / 4][i % 4];
-      const bool seen = mask.has(i / 4, patch_column() + i % 4);
-      weight = seen ? math::exp(weight * attention.scale - maxima[i / 4]) : 0.0F;
-    }
-    fill(shared.weights, weights);
-    add_page(block, shared.weights, mask, shared.panels.columns, sums,
-             [&](int c) { fill(shared.panels.columns, block.values(page, c)); });
-
-    // A lane is never -0, so the zeros of unseen keys leave it as it is.
-    for (int key = lane_id(); key < kPageSize; key += kTeam) {
-      lanes = lanes + shared.weights[key][patch_row() / 4];
-    }
-    if ((page + 1) * kPageSize % kRowBlock == 0 || page + 1 == block.pages().end) {
-#pragma unroll
-      for (int r = 0; r < 4; ++r) totals[r] += team_sum(lanes[r]);
-      lanes = {};
-    }
-  }
-
-#pragma unroll
-  for (int r = 0; r < 4; ++r) {
-    const float scale = scalar::inverse(totals[r]);
-#pragma unroll
-    for (int i = 0; i < kHeadPatches; ++i) {
-      block.write(rounded(sums[i][r] * splat(scale), precision), attention.y, r,
-                  block.coordinate(i));
-    }
-    if (block.coordinate(0) == 0 && lane_id() == 0 && patch_row() + r < block.count()) {
-      attention.softmax[2 * block.head(r)] = maxima[r];
-      attention.softmax[2 * block.head(r) + 1] = scale;
-    }
+void check_heads(const Device& device, const KvCache& cache) {
+  if (!device.uses_tensor_cores()) return;
+  ZD_CHECK(cache.pages.dtype() == DType::kBfloat16);
+  if (cache.shape.head_dim > kWidestSharedHead) {
+    fail(
+        "the model's heads are {} wide, but on a GPU's tensor cores they can be at most {}; use "
+        "arithmetic portable",
+        cache.shape.head_dim, kWidestSharedHead);
   }
 }
 
 }  // namespace
 
-AttentionCall::AttentionCall(const Attention& attention) : attention_(attention) {
+AttentionCall::AttentionCall(const Attention& attention, std::span<const QueryTile> tiles)
+    : attention_(attention), host_tiles_(tiles) {
   // The tiles of a sequence share its table.
   std::map<const int32_t*, Range> tables;
-  for (const QueryTile& tile : attention.tiles) {
+  for (const QueryTile& tile : tiles) {
     int64_t& length = tables[tile.pages].end;
     length = std::max(length, ceil_div(tile.position + tile.rows.size(), kPageSize));
   }
@@ -106,9 +58,9 @@ AttentionCall::AttentionCall(const Attention& attention) : attention_(attention)
     pages.insert(pages.end(), table, table + place.size());
   }
   pages_.emplace(pages);
-  std::vector<QueryTile> tiles(attention.tiles.begin(), attention.tiles.end());
-  for (QueryTile& tile : tiles) tile.pages = pages_->data() + tables[tile.pages].begin;
-  tiles_.emplace(tiles);
+  std::vector<QueryTile> moved(tiles.begin(), tiles.end());
+  for (QueryTile& tile : moved) tile.pages = pages_->data() + tables[tile.pages].begin;
+  tiles_.emplace(moved);
 }
 
 AttentionView AttentionCall::view() const {
@@ -121,15 +73,15 @@ AttentionView AttentionCall::view() const {
           .softmax = attention_.softmax.data()};
 }
 
-int64_t AttentionCall::blocks_per_job() const {
-  return attention_.cache.shape.kv_heads * ceil_div(attention_.cache.shape.head_dim, kHeadSlab);
+int64_t AttentionCall::blocks_per_job(int slab) const {
+  return attention_.cache.shape.kv_heads * ceil_div(attention_.cache.shape.head_dim, slab);
 }
 
-JobList<QueryJob> AttentionCall::query_jobs() const {
+JobList<QueryJob> AttentionCall::query_jobs(int queries) const {
   JobList<QueryJob> jobs;
-  for (int32_t tile = 0; tile < std::ssize(attention_.tiles); ++tile) {
-    const int64_t queries = attention_.tiles[tile].rows.size() * attention_.cache.shape.group();
-    for (int32_t first = 0; first < queries; first += kPatchRows) {
+  for (int32_t tile = 0; tile < std::ssize(host_tiles_); ++tile) {
+    const int64_t count = host_tiles_[tile].rows.size() * attention_.cache.shape.group();
+    for (int32_t first = 0; first < count; first += queries) {
       jobs.add({tile, first}, blocks_per_job());
     }
   }
@@ -143,8 +95,32 @@ void CudaDevice::store_kv(const Tensor& k, const Tensor& v, std::span<const KvSl
 }
 
 void CudaDevice::attend(const Attention& attention, Precision precision) {
-  const AttentionCall call(attention);
-  call.query_jobs().launch(attend_kernel, kBlockThreads, sizeof(Shared), call.view(), precision);
+  check_heads(*this, attention.cache);
+  const int64_t width = attention.cache.shape.head_dim;
+  std::vector<QueryTile> decoding;
+  std::vector<QueryTile> others;
+  for (const QueryTile& tile : attention.tiles) {
+    const bool decodes = tile.rows.size() == 1 && width % 8 == 0 && width <= kWidestSharedHead;
+    (decodes ? decoding : others).push_back(tile);
+  }
+  if (!decoding.empty()) attend_decoding({attention, decoding}, arithmetic(), precision);
+  if (others.empty()) return;
+  const AttentionCall call(attention, others);
+  uses_tensor_cores() ? attend_by_mma(*this, call, precision) : attend_by_fma(call, precision);
+}
+
+// Queries and keys get their gradients from kernels of their own, each of which computes the scores
+// again. Every gradient then has one owner, and nothing is scattered.
+void CudaDevice::attend_backward(const Attention& attention, const AttentionGradients& grads) {
+  check_heads(*this, attention.cache);
+  const AttentionCall call(attention, attention.tiles);
+  const int64_t heads = attention.q.rows() * attention.cache.shape.heads;
+  const Array<float> means(heads);
+  const AttentionGradientsView view{grads.dy.data(), means.data(), grads.dq.data(), grads.dk.data(),
+                                    grads.dv.data()};
+  launch(means_kernel, team_each(heads), call.view(), view, heads, operand_precision(arithmetic()));
+  uses_tensor_cores() ? attend_backward_by_mma(*this, call, grads, view)
+                      : attend_backward_by_fma(call, grads.spans, view);
 }
 
 }  // namespace zerodrift::gpu

@@ -1,16 +1,18 @@
-// What attention's forward and backward kernels share.
+// What all the kernels of attention share.
 #pragma once
 
 #include <optional>
 
-#include "kernels/cuda/patch.h"
+#include "kernels/cuda/quad.h"
+#include "kernels/cuda/team.h"
 
 namespace zerodrift::gpu {
 
-// A block writes this many patches of a head's coordinates. A wider head takes several blocks,
-// each of which computes the scores again.
-inline constexpr int kHeadPatches = 2;
-inline constexpr int kHeadSlab = kHeadPatches * kPatchColumns;
+// A block writes this many of a head's coordinates. A wider head takes several blocks, each of
+// which computes the scores again.
+inline constexpr int kHeadSlab = 128;
+// The tensor-core and decoding kernels keep whole queries in shared memory.
+inline constexpr int kWidestSharedHead = 256;
 
 // A KvCache as a kernel sees it.
 struct CacheView {
@@ -78,136 +80,65 @@ class Queries {
   int group_;
 };
 
-struct PatchPanels {
-  RowPanel rows;
-  ColumnPanel columns;
-};
-
-// A patch of sums over a head's coordinates, each a single chain. fill_both(c) fills the panels
-// with the coordinates from c on. Only the first `rows` rows are needed.
-template <class Fill>
-__device__ __forceinline__ void sum_over_head(PatchPanels& panels, int64_t width, int rows,
-                                              Patch& sums, const Fill& fill_both) {
-  for (int c = 0; c < width; c += kPatchTerms) {
-    __syncthreads();
-    fill_both(c);
-    __syncthreads();
-    if (patch_row() >= rows) continue;
-    multiply(panels.rows, panels.columns, 0, static_cast<int>(least(width - c, kPatchTerms)), sums);
-  }
-}
-
-// The work of a block that walks over the keys of up to 32 queries.
+// The work of a block that walks over the keys of some queries.
 struct QueryJob {
   int32_t tile;
   int32_t first;  // query
 };
 
-class QueryBlock {
- public:
-  __device__ QueryBlock(const AttentionView& attention, const Placed<QueryJob>& placed)
-      : cache_(attention.cache),
-        queries_(attention, placed.job.tile, placed.block % cache_.shape.kv_heads),
-        slab_(static_cast<int>(placed.block / cache_.shape.kv_heads) * kHeadSlab),
-        first_(placed.job.first),
-        count_(least(queries_.count() - first_, kPatchRows)),
-        keys_(queries_.keys(first_, first_ + count_ - 1)) {}
-
-  __device__ int width() const { return static_cast<int>(cache_.shape.head_dim); }
-  __device__ int count() const { return count_; }
-  __device__ Range pages() const {
-    return {keys_.begin / kPageSize, ceil_div(keys_.end, kPageSize)};
-  }
-
-  // The first coordinate of this block's i-th patch of outputs.
-  __device__ int coordinate(int i) const { return slab_ + i * kPatchColumns; }
-
-  // Of this thread's r-th query. Past the last one, the last.
-  __device__ int64_t head(int r) const {
-    return queries_.head(first_ + least(patch_row() + r, count_ - 1));
-  }
-
-  __device__ Mask mask(int64_t page) const {
-    return Mask(kPageSize, [&](int row) {
-      if (row >= count_) return Range{};
-      return queries_.keys(first_ + row, first_ + row).shifted(-page * kPageSize);
-    });
-  }
-
-  // These three begin at coordinate c. A line is a query, a coordinate of all keys, or a value.
-  __device__ auto of(const float* tensor, int c) const {
-    return lines([=, this](int i) { return tensor + queries_.head(first_ + i) * width() + c; },
-                 count_, width() - c);
-  }
-  __device__ auto keys(int64_t page, int c) const {
-    const Elements start = cache_.keys(queries_.page(page), queries_.kv_head()) + c * kPageSize;
-    return lines([=](int i) { return start + i * kPageSize; }, width() - c, filled(page));
-  }
-  __device__ auto values(int64_t page, int c) const {
-    const Elements start = cache_.values(queries_.page(page), queries_.kv_head()) + c;
-    return lines([start, pitch = width()](int i) { return start + i * pitch; }, filled(page),
-                 width() - c);
-  }
-
-  // Unscaled, with a row for each query and a column for each key of the page.
-  __device__ void scores(const float* q, int64_t page, PatchPanels& panels, Patch& sums) const {
-    sum_over_head(panels, width(), count_, sums, [&](int c) {
-      fill_transposed(panels.rows, of(q, c));
-      fill(panels.columns, keys(page, c));
-    });
-  }
-
-  // Writes this thread's part of row r of a patch that begins at coordinate c.
-  __device__ void write(const Quad& quad, float* tensor, int r, int c) const {
-    const int at = c + patch_column();
-    if (patch_row() + r < count_ && at < width()) {
-      store(quad, tensor + head(r) * width() + at, width() - at);
-    }
-  }
-
- private:
-  __device__ int64_t filled(int64_t page) const { return keys_.end - page * kPageSize; }
-
-  CacheView cache_;
-  Queries queries_;
-  int slab_;
-  int first_;
-  int count_;
-  Range keys_;
+struct AttentionGradientsView {
+  const float* dy;
+  float* means;  // <dy, y> for each head of each row
+  float* dq;
+  float* dk;
+  float* dv;
 };
 
-// Adds to `sums` one page's chains over its keys: `weights` times what fill_columns(c) provides.
-template <class Fill>
-__device__ __forceinline__ void add_page(const QueryBlock& block, const RowPanel& weights,
-                                         const Mask& mask, ColumnPanel& columns,
-                                         Patch (&sums)[kHeadPatches], const Fill& fill_columns) {
-#pragma unroll
-  for (int i = 0; i < kHeadPatches; ++i) {
-    if (block.coordinate(i) >= block.width()) continue;
-    __syncthreads();
-    fill_columns(block.coordinate(i));
-    __syncthreads();
-    Patch chains = {};
-    multiply(weights, columns, mask, chains);
-#pragma unroll
-    for (int r = 0; r < 4; ++r) sums[i][r] = sums[i][r] + chains[r];
-  }
-}
+// What the backward pass needs of one query's softmax.
+struct QueryStatistics {
+  float maximum;
+  float inverse_sum;
+  float mean;
 
-// An Attention's tiles and page tables, copied to the GPU for one call.
+  __device__ static QueryStatistics of(const AttentionView& attention,
+                                       const AttentionGradientsView& grads, int64_t head) {
+    return {attention.softmax[2 * head], attention.softmax[2 * head + 1], grads.means[head]};
+  }
+
+  // Turns <q, key> into the key's probability, and <dy, value> into the gradient of <q, key>.
+  __device__ void differentiate(float scale, float& score, float& slope) const {
+    score = math::exp(score * scale - maximum) * inverse_sum;
+    slope = score * (slope - mean) * scale;
+  }
+};
+
+// Some of an Attention's tiles, and their page tables, copied to the GPU for one call.
 class AttentionCall {
  public:
-  explicit AttentionCall(const Attention& attention);
+  AttentionCall(const Attention& attention, std::span<const QueryTile> tiles);
 
+  const Attention& attention() const { return attention_; }
   AttentionView view() const;
-  JobList<QueryJob> query_jobs() const;
+  // A job for every so many queries of a tile that share a key head.
+  JobList<QueryJob> query_jobs(int queries) const;
   // The blocks of a job: one for each key head and slab.
-  int64_t blocks_per_job() const;
+  int64_t blocks_per_job(int slab = kHeadSlab) const;
 
  private:
   const Attention& attention_;
+  std::span<const QueryTile> host_tiles_;
   std::optional<Array<int32_t>> pages_;
   std::optional<Array<QueryTile>> tiles_;
 };
+
+void attend_by_fma(const AttentionCall& call, Precision precision);
+void attend_by_mma(Device& device, const AttentionCall& call, Precision precision);
+// For tiles of one row, and heads whose width is a multiple of 8.
+void attend_decoding(const AttentionCall& call, Arithmetic arithmetic, Precision precision);
+
+void attend_backward_by_fma(const AttentionCall& call, std::span<const KeySpan> spans,
+                            const AttentionGradientsView& grads);
+void attend_backward_by_mma(Device& device, const AttentionCall& call,
+                            const AttentionGradients& tensors, const AttentionGradientsView& grads);
 
 }  // namespace zerodrift::gpu

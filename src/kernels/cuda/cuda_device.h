@@ -10,8 +10,10 @@ namespace zerodrift::gpu {
 // for the host.
 class CudaDevice : public Device {
  public:
-  CudaDevice();
+  explicit CudaDevice(Arithmetic arithmetic);
 
+  std::unique_ptr<StepGraph> make_step_graph() override;
+  bool stages_operands() const override { return uses_tensor_cores(); }
   Buffer allocate(int64_t bytes) override;
   void limit_memory(int64_t bytes) override;
   MemoryUse memory_use() const override;
@@ -19,9 +21,14 @@ class CudaDevice : public Device {
   void upload_bytes(std::span<const std::byte> from, const Tensor& to) override;
   void download_bytes(const Tensor& from, std::span<std::byte> to) override;
   void copy(const Tensor& from, const Tensor& to) override;
+  void copy_all(std::span<const Copy> copies) override;
   void clear(const Tensor& tensor) override;
 
 #include "kernels/kernel_list.inc"
+  void grouped_linear(std::span<const GroupedProduct> products, const Tensor& offsets,
+                      Precision precision) override;
+  void route_and_sort(const Routing& routing, const SortedSlots& sorted,
+                      Precision precision) override;
 
  private:
   class Ledger;

@@ -1,12 +1,13 @@
 // Starting kernels, and finding one's place in them. Grids and blocks have one dimension.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <type_traits>
 #include <vector>
 
 #include "base/integers.h"
-#include "kernels/cuda/runtime.h"
+#include "kernels/cuda/queue.h"
 
 namespace zerodrift::gpu {
 
@@ -19,22 +20,30 @@ __device__ T& shared_memory() {
 }
 
 template <class... Parameters>
-void start(void (*kernel)(Parameters...), const Grid& grid, Parameters... parameters) {
-  void* arguments[] = {&parameters...};
-  enqueue(reinterpret_cast<const void*>(kernel), grid, arguments);
+const void* entry_of(void (*kernel)(Parameters...)) {
+  return reinterpret_cast<const void*>(kernel);
 }
 #endif
 
 template <class... Parameters>
 void launch(void (*kernel)(Parameters...), const Grid& grid,
             std::type_identity_t<Parameters>... parameters) {
-  if (grid.blocks > 0) start(kernel, grid, parameters...);
+  if (grid.blocks == 0) return;
+  // A step graph compares arguments as bytes, and would update a node over stray padding.
+#if __has_builtin(__builtin_clear_padding)
+  (__builtin_clear_padding(&parameters), ...);
+#endif
+  std::array<void*, sizeof...(Parameters)> arguments{&parameters...};
+  submit({entry_of(kernel), grid, arguments}, std::array{sizeof(Parameters)...});
 }
 
 inline constexpr int kWarp = 32;
+inline constexpr unsigned kWholeWarp = 0xFFFFFFFFU;
 inline constexpr int kBlockThreads = 128;  // unless a kernel has a reason for another number
 
 __device__ inline int thread_id() { return static_cast<int>(threadIdx.x); }
+__device__ inline int warp_id() { return thread_id() / kWarp; }
+__device__ inline int warp_lane() { return thread_id() % kWarp; }
 __device__ inline int64_t block_id() { return blockIdx.x; }
 
 // A grid with a thread for each of `count` items, and this thread's item. It may be past the end.
@@ -63,7 +72,8 @@ struct JobTable {
   const Placed<Job>* entries;
   int count;
 
-  __device__ Placed<Job> find() const {
+  // Of this block's job.
+  __device__ int index() const {
     int low = 0;
     for (int high = count; high - low > 1;) {
       const int middle = (low + high) / 2;
@@ -73,7 +83,12 @@ struct JobTable {
         high = middle;
       }
     }
-    return {entries[low].job, block_id() - entries[low].block};
+    return low;
+  }
+
+  __device__ Placed<Job> find() const {
+    const Placed<Job>& entry = entries[index()];
+    return {entry.job, block_id() - entry.block};
   }
 };
 

@@ -1,217 +1,164 @@
+// Turns products into jobs: one launch for all those whose weights have the same format.
+#include "kernels/cuda/linear.h"
+
 #include "kernels/cuda/cuda_device.h"
-#include "kernels/cuda/packed.h"
-#include "kernels/cuda/tile.h"
+#include "kernels/cuda/staging.h"
 
 namespace zerodrift::gpu {
 namespace {
 
-// out = in W^T + bias, or backwards out = in W.
-struct LinearJob {
-  const float* in;  // [shape.rows, terms]
-  const std::byte* weight;
-  const float* bias;
-  float* out;
-  TileGrid shape;
-  int64_t terms;
+constexpr std::array kFormats = {WeightFormat::kFloat32, WeightFormat::kBfloat16};
+
+// The kernel for some products, and their inputs in the form that it reads.
+class LinearCall {
+ public:
+  LinearCall(Device& device, WeightFormat format, std::span<const Tensor> inputs,
+             std::span<const TileGrid> shapes, bool backward) {
+    if (device.arithmetic(format) == Arithmetic::kPortable) {
+      kernel = fma_linear_kernel(shapes, format, backward, multiprocessors());
+      return;
+    }
+    kernel = mma_linear_kernel(shapes, backward, multiprocessors());
+    staged_.emplace(device, inputs);
+  }
+
+  // Without its weight and bias.
+  LinearJob job(const Tensor& in, const Tensor& out) const {
+    return {.in = staged_ ? reinterpret_cast<const std::byte*>(staged_->of(in)) : in.address(),
+            .out = out.data(),
+            .shape = {out.rows(), out.cols()},
+            .terms = in.cols()};
+  }
+  int64_t row_bytes(const Tensor& in) const {
+    return staged_ ? staged_pitch(in.cols()) * size_of(DType::kBfloat16)
+                   : in.cols() * size_of(DType::kFloat32);
+  }
+
+  LinearKernel kernel{};
+
+ private:
+  std::optional<Staging> staged_;
 };
 
-struct LinearMode {
-  bool backward = false;
-  bool onto = false;
-  Precision precision = Precision::kFloat32;
-};
-
-__device__ Quad finished(const LinearJob& job, Quad sum, int64_t column, Precision precision) {
-  if (job.bias != nullptr) sum = sum + load(job.bias + column, job.shape.cols - column);
-  return rounded(sum, precision);
-}
-
-template <class T, class Element, bool kBackward>
-__global__ void __launch_bounds__(kBlockThreads, T::kResidents)
-    linear_kernel(JobTable<LinearJob> jobs, LinearMode mode) {
-  const auto [job, block] = jobs.find();
-  auto& shared = shared_memory<typename T::Shared>();
-  const Tile<T> tile(job.shape, block);
-  const auto* weight = reinterpret_cast<const Element*>(job.weight);
-  const int64_t pitch = pitch_of(kBackward ? job.terms : job.shape.cols);
-
-#pragma unroll 4
-  for (int q = 0; q < T::kQuads; ++q) {
-    shared.sums[q][thread_id()] = mode.onto ? tile.read(job.out, q) : splat(kNothing);
-  }
-  for (int64_t first = 0; first < job.terms; first += kChainLength) {
-    const Operand<T, float, Along::kTerms> left(job.in + tile.row * job.terms + first, job.terms,
-                                                tile.rows);
-    const Operand<T, Element, kBackward ? Along::kTerms : Along::kLines> right(
-        weight + (kBackward ? tile.column * pitch + first : first * pitch + tile.column), pitch,
-        tile.columns);
-    Quad chains[T::kQuads] = {};
-    run_chains<T>(left, right, static_cast<int>(least(job.terms - first, kChainLength)), shared,
-                  chains);
-#pragma unroll
-    for (int q = 0; q < T::kQuads; ++q) {
-      shared.sums[q][thread_id()] = shared.sums[q][thread_id()] + chains[q];
-    }
-  }
-#pragma unroll 2
-  for (int q = 0; q < T::kQuads; ++q) {
-    if (!tile.holds(q)) continue;
-    const int64_t column = tile.column + T::column(q);
-    tile.write(finished(job, shared.sums[q][thread_id()], column, mode.precision), job.out, q);
-  }
-}
-
-// --- Few rows, as in decoding ---
-// Reading the weights is then the whole cost, and tiles would leave most of the GPU idle. The
-// chains of a sum do not depend on each other, so a block runs several at once and then adds them
-// in order. A thread has one chain of kThinRows x 4 outputs.
-
-constexpr int kThinRows = 8;
-constexpr int kThinDepth = 16;     // weights that a thread reads before it uses the first
-constexpr int64_t kMostThin = 32;  // rows of the average product
-
-struct ThinShared {
-  Quad chains[kThinRows][kBlockThreads];
-  Quad sums[kThinRows][kBlockThreads];
-};
-
-// The quads of columns in a block: fewer, the more chains there are to run beside each other.
-constexpr int thin_quads(int64_t terms) {
-  int quads = kBlockThreads;
-  while (quads > 8 && kBlockThreads / quads * kChainLength < terms) quads /= 2;
-  return quads;
-}
-
-// `weight` points to the thread's columns. Rows from `rows` on repeat the last one.
-template <class Element>
-__device__ __forceinline__ void run_thin_chains(const float* in, int64_t width, int rows,
-                                                const Element* weight, int64_t pitch, Range terms,
-                                                Quad (&chains)[kThinRows]) {
-  const auto row = [&](int r) { return in + least(r, rows - 1) * width; };
-  int64_t k = terms.begin;
-  if (starts_quad(in) && width % 4 == 0) {
-    for (; k + kThinDepth <= terms.end; k += kThinDepth) {
-      decltype(read_raw(weight)) held[kThinDepth];
-#pragma unroll
-      for (int i = 0; i < kThinDepth; ++i) held[i] = read_raw(weight + (k + i) * pitch);
-#pragma unroll
-      for (int i = 0; i < kThinDepth; i += 4) {
-#pragma unroll
-        for (int r = 0; r < kThinRows; ++r) {
-          const Quad x = widen(read_raw(row(r) + k + i));
-#pragma unroll
-          for (int e = 0; e < 4; ++e) chains[r] = fma(x[e], widen(held[i + e]), chains[r]);
-        }
-      }
-    }
-  }
-#pragma unroll 1
-  for (; k < terms.end; ++k) {
-    const Quad w = widen(read_raw(weight + k * pitch));
-#pragma unroll
-    for (int r = 0; r < kThinRows; ++r) chains[r] = fma(row(r)[k], w, chains[r]);
-  }
-}
-
-template <class Element>
-__global__ void __launch_bounds__(kBlockThreads, 2)
-    thin_linear_kernel(JobTable<LinearJob> jobs, LinearMode mode) {
-  const auto [job, block] = jobs.find();
-  auto& shared = shared_memory<ThinShared>();
-  const int quads = thin_quads(job.terms);
-  const int ways = kBlockThreads / quads;
-  const int64_t down = ceil_div(job.shape.rows, kThinRows);
-  const Range rows = piece(block % down, kThinRows, job.shape.rows);
-  const int64_t column = (block / down * quads + thread_id() % quads) * 4;
-  const bool inside = column < job.shape.cols;
-  const int way = thread_id() / quads;
-  const int64_t count = ceil_div(job.terms, kChainLength);
-
-  for (int64_t first = 0; first < count; first += ways) {
-    Quad chains[kThinRows] = {};
-    if (inside) {
-      run_thin_chains(job.in + rows.begin * job.terms, job.terms, static_cast<int>(rows.size()),
-                      reinterpret_cast<const Element*>(job.weight) + column,
-                      pitch_of(job.shape.cols), piece(first + way, kChainLength, job.terms),
-                      chains);
-    }
-#pragma unroll
-    for (int r = 0; r < kThinRows; ++r) shared.chains[r][thread_id()] = chains[r];
-    __syncthreads();
-    for (int r = way; inside && r < rows.size(); r += ways) {
-      Quad sum = first == 0 ? splat(kNothing) : shared.sums[r][thread_id()];
-      for (int i = 0; i < least(count - first, ways); ++i) {
-        sum = sum + shared.chains[r][i * quads + thread_id() % quads];
-      }
-      shared.sums[r][thread_id()] = sum;
-      if (first + ways < count) continue;
-      store(finished(job, sum, column, mode.precision),
-            job.out + (rows.begin + r) * job.shape.cols + column, job.shape.cols - column);
-    }
-    __syncthreads();
-  }
-}
-
-template <class T, class Element>
-void launch_tiles(const std::vector<LinearJob>& products, const LinearMode& mode) {
-  JobList<LinearJob> jobs;
-  for (const LinearJob& job : products) jobs.add(job, job.shape.count(T::kSide));
-  jobs.launch(mode.backward ? linear_kernel<T, Element, true> : linear_kernel<T, Element, false>,
-              kBlockThreads, sizeof(typename T::Shared), mode);
-}
-
-template <class Element>
-void launch_products(const std::vector<LinearJob>& products, const LinearMode& mode,
-                     int multiprocessors) {
-  std::vector<TileGrid> shapes;
-  int64_t rows = 0;
-  for (const LinearJob& job : products) {
-    shapes.push_back(job.shape);
-    rows += job.shape.rows;
-  }
-  if (!mode.backward && rows <= kMostThin * std::ssize(products)) {
-    JobList<LinearJob> jobs;
-    for (const LinearJob& job : products) {
-      jobs.add(job, ceil_div(job.shape.rows, kThinRows) *
-                        ceil_div(job.shape.cols, int64_t{4} * thin_quads(job.terms)));
-    }
-    jobs.launch(thin_linear_kernel<Element>, kBlockThreads, sizeof(ThinShared), mode);
-  } else if (suits_large_tiles(shapes, multiprocessors)) {
-    launch_tiles<LargeTile, Element>(products, mode);
-  } else {
-    launch_tiles<SmallTile, Element>(products, mode);
-  }
-}
-
-// One launch for all products whose weights have the same type.
-void multiply(std::span<const Product> products, const LinearMode& mode, int multiprocessors) {
-  for (const WeightFormat stored : {WeightFormat::kFloat32, WeightFormat::kBfloat16}) {
-    std::vector<LinearJob> jobs;
+void multiply(Device& device, std::span<const Product> products, const LinearMode& mode) {
+  for (const WeightFormat format : kFormats) {
+    std::vector<const Product*> chosen;
+    std::vector<Tensor> inputs;
+    std::vector<TileGrid> shapes;
     for (const Product& p : products) {
-      if (p.weight->format != stored) continue;
-      const Tensor& in = mode.backward ? p.y : p.x;
-      const Tensor& out = mode.backward ? p.x : p.y;
-      jobs.push_back({.in = in.data(),
-                      .weight = p.weight->buffer.get(),
-                      .bias = mode.backward ? nullptr : p.bias.data(),
-                      .out = out.data(),
-                      .shape = {out.rows(), out.cols()},
-                      .terms = in.cols()});
+      if (p.weight->format != format) continue;
+      chosen.push_back(&p);
+      inputs.push_back(mode.backward ? p.y : p.x);
+      shapes.push_back({p.x.rows(), mode.backward ? p.x.cols() : p.y.cols()});
     }
-    with_element(stored, [&]<class Element>(Element) {
-      launch_products<Element>(jobs, mode, multiprocessors);
-    });
+    if (chosen.empty()) continue;
+    const LinearCall call(device, format, inputs, shapes, mode.backward);
+    const LinearKernel& kernel = call.kernel;
+    JobList<LinearJob> jobs;
+    for (const Product* p : chosen) {
+      LinearJob job = mode.backward ? call.job(p->y, p->x) : call.job(p->x, p->y);
+      job.weight = p->weight->buffer.get();
+      job.bias = mode.backward ? nullptr : p->bias.data();
+      jobs.add(job, job.shape.count(kernel.tile_rows, kernel.tile_columns(job.terms)));
+    }
+    jobs.launch(kernel.entry, kernel.threads, kernel.shared_bytes, mode);
   }
+}
+
+// --- Experts whose rows only the GPU knows. It writes the table of jobs itself. ---
+
+// A GroupedProduct, as if all its rows were one expert's.
+struct GroupedJob {
+  LinearJob whole;
+  int64_t row_bytes;  // of the input
+  int64_t tiles_across;
+};
+
+struct ExpertWeight {
+  const std::byte* weight;  // null if another launch has it
+  const float* bias;
+};
+
+// A thread writes one job. The one after the last has no rows, and owns the blocks left over.
+__global__ void plan_experts_kernel(const GroupedJob* products, const ExpertWeight* weights,
+                                    int count, const int32_t* offsets, int experts, int tile_rows,
+                                    Placed<LinearJob>* jobs) {
+  const auto own = static_cast<int>(item_id());
+  if (own > count) return;
+  const auto rows_of = [&](int i, int expert) {
+    return weights[i].weight != nullptr ? offsets[expert + 1] - offsets[expert] : 0;
+  };
+  int64_t block = 0;
+  for (int first = 0; first < own; first += experts) {
+    int down = 0;
+#pragma unroll 8
+    for (int e = 0; e < least(experts, own - first); ++e) {
+      down += (rows_of(first + e, e) + tile_rows - 1) / tile_rows;
+    }
+    block += down * products[first / experts].tiles_across;
+  }
+  LinearJob job{};
+  if (own < count) {
+    const GroupedJob& product = products[own / experts];
+    const int64_t row = offsets[own % experts];
+    job = product.whole;
+    job.in += row * product.row_bytes;
+    job.weight = weights[own].weight;
+    job.bias = weights[own].bias;
+    job.out += row * job.shape.cols;
+    job.shape.rows = rows_of(own, own % experts);
+  }
+  jobs[own] = {job, block};
 }
 
 }  // namespace
 
 void CudaDevice::linear(std::span<const Product> products, Precision precision) {
-  multiply(products, {.precision = precision}, multiprocessors_);
+  multiply(*this, products, {.precision = precision});
 }
 
 void CudaDevice::linear_backward(std::span<const Product> products, bool onto) {
-  multiply(products, {.backward = true, .onto = onto}, multiprocessors_);
+  multiply(*this, products, {.backward = true, .onto = onto});
+}
+
+void CudaDevice::grouped_linear(std::span<const GroupedProduct> products, const Tensor& offsets,
+                                Precision precision) {
+  const int64_t experts = offsets.size() - 1;
+  for (const WeightFormat format : kFormats) {
+    const auto has_format = [format](const Packed* weight) { return weight->format == format; };
+    std::vector<const GroupedProduct*> chosen;
+    std::vector<Tensor> inputs;
+    std::vector<TileGrid> even_shapes;  // if every expert had as many rows
+    std::vector<ExpertWeight> weights;
+    for (const GroupedProduct& p : products) {
+      if (p.x.rows() == 0 || std::ranges::none_of(p.weights, has_format)) continue;
+      chosen.push_back(&p);
+      inputs.push_back(p.x);
+      even_shapes.insert(even_shapes.end(), least(experts, p.x.rows()),
+                         {ceil_div(p.x.rows(), experts), p.y.cols()});
+      for (int64_t e = 0; e < experts; ++e) {
+        weights.push_back({has_format(p.weights[e]) ? p.weights[e]->buffer.get() : nullptr,
+                           p.biases.empty() ? nullptr : p.biases[e].data()});
+      }
+    }
+    if (chosen.empty()) continue;
+    const LinearCall call(*this, format, inputs, even_shapes, false);
+    const LinearKernel& kernel = call.kernel;
+    std::vector<GroupedJob> wholes;
+    int64_t most_blocks = 0;
+    for (const GroupedProduct* p : chosen) {
+      const int64_t across = ceil_div(p->y.cols(), kernel.tile_columns(p->x.cols()));
+      wholes.push_back({call.job(p->x, p->y), call.row_bytes(p->x), across});
+      most_blocks += across * least(p->x.rows(), p->x.rows() / kernel.tile_rows + experts);
+    }
+    const auto count = static_cast<int>(weights.size());
+    const Array<Placed<LinearJob>> jobs(count + 1);
+    launch(plan_experts_kernel, thread_each(count + 1), Array<GroupedJob>(wholes).data(),
+           Array<ExpertWeight>(weights).data(), count, offsets.data<int32_t>(),
+           static_cast<int>(experts), kernel.tile_rows, jobs.data());
+    launch(kernel.entry, {most_blocks, kernel.threads, kernel.shared_bytes},
+           {jobs.data(), count + 1}, {.precision = precision});
+  }
 }
 
 }  // namespace zerodrift::gpu

@@ -7,6 +7,6 @@
 namespace zerodrift {
 
 // Throws InputError if the build has no CUDA, or the machine no driver or suitable GPU.
-std::shared_ptr<Device> make_cuda_device();
+std::shared_ptr<Device> make_cuda_device(Arithmetic arithmetic);
 
 }  // namespace zerodrift

@@ -4,11 +4,43 @@
 
 #include "base/text.h"
 #include "kernels/cuda/cuda_device.h"
+#include "kernels/cuda/launch.h"
 #include "kernels/cuda/make_cuda_device.h"
-#include "kernels/cuda/runtime.h"
 
 namespace zerodrift {
 namespace gpu {
+namespace {
+
+// With no `from`, it writes zeros. Every tensor's elements are whole 16-bit words.
+struct CopyJob {
+  const uint16_t* from;
+  uint16_t* to;
+  int64_t words;
+};
+
+constexpr int64_t kBlockWords = 8 * kBlockThreads;
+
+__global__ void copy_kernel(JobTable<CopyJob> jobs) {
+  const auto [job, block] = jobs.find();
+  const Range part = piece(block, kBlockWords, job.words);
+  for (int64_t i = part.begin + thread_id(); i < part.end; i += kBlockThreads) {
+    job.to[i] = job.from != nullptr ? job.from[i] : 0;
+  }
+}
+
+// For many small copies at once, and for any inside a graph.
+void copy_by_kernel(std::span<const Copy> copies) {
+  JobList<CopyJob> jobs;
+  for (const auto& [from, to] : copies) {
+    ZD_CHECK(!from || (from.size() == to.size() && from.dtype() == to.dtype()));
+    const CopyJob job{reinterpret_cast<const uint16_t*>(from.address()),
+                      reinterpret_cast<uint16_t*>(to.address()), to.bytes() / 2};
+    jobs.add(job, ceil_div(job.words, kBlockWords));
+  }
+  jobs.launch(copy_kernel, kBlockThreads, 0);
+}
+
+}  // namespace
 
 // Counts the tensors' bytes against the limit. Buffers keep it alive.
 class CudaDevice::Ledger {
@@ -45,22 +77,26 @@ class CudaDevice::Ledger {
   MemoryUse use_;
 };
 
-CudaDevice::CudaDevice()
-    : ledger_(std::make_shared<Ledger>()), multiprocessors_(multiprocessors()) {}
+CudaDevice::CudaDevice(Arithmetic arithmetic)
+    : Device(arithmetic),
+      ledger_(std::make_shared<Ledger>()),
+      multiprocessors_(multiprocessors()) {}
 
 std::string CudaDevice::name() const { return "cuda"; }
 
+std::unique_ptr<StepGraph> CudaDevice::make_step_graph() { return new_step_graph(); }
+
 Buffer CudaDevice::allocate(int64_t bytes) {
   ledger_->take(bytes);
-  void* address = nullptr;
+  Buffer memory;
   try {
-    address = gpu::allocate(bytes);
+    memory = take_memory(bytes);
   } catch (...) {
     ledger_->give_back(bytes);
     throw;
   }
-  return {static_cast<std::byte*>(address), [ledger = ledger_, bytes](std::byte* at) {
-            release(at);
+  return {memory.get(), [memory, ledger = ledger_, bytes](std::byte*) mutable {
+            memory = nullptr;
             ledger->give_back(bytes);
           }};
 }
@@ -73,23 +109,33 @@ std::optional<int64_t> CudaDevice::own_free_memory() const { return free_bytes()
 
 void CudaDevice::upload_bytes(std::span<const std::byte> from, const Tensor& to) {
   ZD_CHECK(std::ssize(from) == to.bytes());
+  stop_recording();
   copy_in(to.address(), from.data(), to.bytes());
 }
 
 void CudaDevice::download_bytes(const Tensor& from, std::span<std::byte> to) {
   ZD_CHECK(from.bytes() == std::ssize(to));
+  stop_recording();
   copy_out(to.data(), from.address(), from.bytes());
 }
 
 void CudaDevice::copy(const Tensor& from, const Tensor& to) {
   ZD_CHECK(from.size() == to.size() && from.dtype() == to.dtype());
+  if (is_recording()) return copy_by_kernel(std::array{Copy{from, to}});
   copy_within(to.address(), from.address(), to.bytes());
 }
 
-void CudaDevice::clear(const Tensor& tensor) { fill_zero(tensor.address(), tensor.bytes()); }
+void CudaDevice::copy_all(std::span<const Copy> copies) { copy_by_kernel(copies); }
+
+void CudaDevice::clear(const Tensor& tensor) {
+  if (is_recording()) return copy_by_kernel(std::array{Copy{.to = tensor}});
+  fill_zero(tensor.address(), tensor.bytes());
+}
 
 }  // namespace gpu
 
-std::shared_ptr<Device> make_cuda_device() { return std::make_shared<gpu::CudaDevice>(); }
+std::shared_ptr<Device> make_cuda_device(Arithmetic arithmetic) {
+  return std::make_shared<gpu::CudaDevice>(arithmetic);
+}
 
 }  // namespace zerodrift

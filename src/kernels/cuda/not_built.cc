@@ -3,7 +3,7 @@
 
 namespace zerodrift {
 
-std::shared_ptr<Device> make_cuda_device() {
+std::shared_ptr<Device> make_cuda_device(Arithmetic /*arithmetic*/) {
   fail(
       "device is 'cuda', but this build has no CUDA kernels; install the CUDA toolkit and build "
       "again with ZERODRIFT_CUDA=ON");

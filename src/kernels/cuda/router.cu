@@ -106,6 +106,37 @@ __global__ void route_kernel(RoutingView routing, const float* bias, float* weig
   }
 }
 
+struct SortShared {
+  int32_t lower[kBlockThreads];  // slots of experts before this block's, by thread
+  int32_t own[kBlockThreads];
+};
+
+// A stable counting sort. A block places one expert's slots, and a thread looks at a run of all.
+__global__ void sort_kernel(const int32_t* chosen, int slots, int active, int32_t* sorted_row,
+                            int32_t* token, int32_t* offsets) {
+  SortShared& shared = shared_memory<SortShared>();
+  const auto expert = static_cast<int32_t>(block_id());
+  const Range run = piece(thread_id(), ceil_div(slots, kBlockThreads), slots);
+  int32_t lower = 0;
+  int32_t own = 0;
+  for (int64_t slot = run.begin; slot < run.end; ++slot) {
+    lower += chosen[slot] < expert ? 1 : 0;
+    own += chosen[slot] == expert ? 1 : 0;
+  }
+  shared.lower[thread_id()] = lower;
+  shared.own[thread_id()] = own;
+  __syncthreads();
+  int32_t row = 0;
+  for (int i = 0; i < kBlockThreads; ++i)
+    row += shared.lower[i] + (i < thread_id() ? shared.own[i] : 0);
+  if (thread_id() == 0) offsets[expert] = row;
+  for (int64_t slot = run.begin; own > 0 && slot < run.end; ++slot) {
+    if (chosen[slot] != expert) continue;
+    sorted_row[slot] = row;
+    token[row++] = static_cast<int32_t>(slot) / active;
+  }
+}
+
 __global__ void route_backward_kernel(RoutingView routing, const float* all_dweights,
                                       float* dlogits) {
   const int64_t token = team_item_id();
@@ -148,6 +179,13 @@ __global__ void softmax_mean_kernel(const float* all_logits, const float* all_va
   if (lane_id() == 0) means[row] = mean;
 }
 
+Array<int32_t> choose_all(const Routing& routing, Precision precision) {
+  Array<int32_t> chosen(routing.weights.size());
+  launch(route_kernel, team_each(routing.logits.rows()), {routing, chosen.data()},
+         routing.bias.data(), routing.weights.data(), precision);
+  return chosen;
+}
+
 }  // namespace
 
 void CudaDevice::rank_experts(const Tensor& logits, const Tensor& bias, const ExpertGroups& groups,
@@ -157,10 +195,16 @@ void CudaDevice::rank_experts(const Tensor& logits, const Tensor& bias, const Ex
 }
 
 void CudaDevice::route(const Routing& routing, Precision precision) {
-  const Array<int32_t> chosen(std::ssize(routing.experts));
-  launch(route_kernel, team_each(routing.logits.rows()), {routing, chosen.data()},
-         routing.bias.data(), routing.weights.data(), precision);
-  chosen.read(routing.experts);
+  choose_all(routing, precision).read(routing.experts);
+}
+
+// The block after the last expert's writes the end of the offsets.
+void CudaDevice::route_and_sort(const Routing& routing, const SortedSlots& sorted,
+                                Precision precision) {
+  launch(sort_kernel, {sorted.offsets.size(), kBlockThreads, sizeof(SortShared)},
+         choose_all(routing, precision).data(), static_cast<int>(routing.weights.size()),
+         static_cast<int>(routing.weights.cols()), sorted.sorted_row.data<int32_t>(),
+         sorted.token.data<int32_t>(), sorted.offsets.data<int32_t>());
 }
 
 void CudaDevice::route_backward(const Routing& routing, const Tensor& dweights,

@@ -52,6 +52,23 @@ __global__ void rms_norm_kernel(NormView norm, float* y, Precision precision) {
   });
 }
 
+// With few rows, one team's reads of a long row would be the whole time. Here a block reads the
+// row at once, and each of its teams then takes the same sum from shared memory.
+constexpr Range kSharedRowWidths{256, 8193};
+
+__global__ void few_rows_norm_kernel(NormView norm, float* y, Precision precision) {
+  float* row = &shared_memory<float>();
+  const int64_t start = block_id() * norm.width;
+#pragma unroll 8
+  for (int64_t i = thread_id(); i < norm.width; i += kBlockThreads) row[i] = norm.x[start + i];
+  __syncthreads();
+  const float scale = norm.scale(row);
+#pragma unroll 8
+  for (int64_t i = thread_id(); i < norm.width; i += kBlockThreads) {
+    y[start + i] = scalar::rounded(norm.gained(row[i] * scale, i), precision);
+  }
+}
+
 __global__ void rms_norm_backward_kernel(NormView norm, const float* dy, float* dx,
                                          float* gain_terms) {
   if (team_item_id() >= norm.rows) return;
@@ -176,6 +193,11 @@ __global__ void combine_backward_kernel(Heads slots, const float* source, const 
 }  // namespace
 
 void CudaDevice::rms_norm(const Norm& norm, const Tensor& y, Precision precision) {
+  if (y.rows() <= 8 * multiprocessors_ && y.cols() >= kSharedRowWidths.begin &&
+      y.cols() < kSharedRowWidths.end) {
+    return launch(few_rows_norm_kernel, {y.rows(), kBlockThreads, y.cols() * sizeof(float)},
+                  NormView(norm), y.data(), precision);
+  }
   launch(rms_norm_kernel, team_each(y.rows()), NormView(norm), y.data(), precision);
 }
 

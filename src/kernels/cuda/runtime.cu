@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <limits>
+#include <vector>
 
 #include "base/check.h"
 #include "base/text.h"
@@ -93,6 +94,22 @@ void copy(void* to, const void* from, int64_t bytes, cudaMemcpyKind kind) {
   if (bytes > 0) check(cudaMemcpyAsync(to, from, bytes, kind, context().stream));
 }
 
+cudaKernelNodeParams prepared(const Launch& launch) {
+  const Context& gpu = context();
+  ZD_CHECK(launch.grid.blocks <= std::numeric_limits<int32_t>::max());
+  if (launch.grid.shared_bytes > kDefaultSharedBytes) {
+    check(cudaFuncSetAttribute(launch.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               gpu.shared_bytes));
+  }
+  cudaKernelNodeParams node{};
+  node.func = const_cast<void*>(launch.kernel);
+  node.gridDim = dim3(launch.grid.blocks);
+  node.blockDim = dim3(launch.grid.threads);
+  node.sharedMemBytes = launch.grid.shared_bytes;
+  node.kernelParams = launch.arguments.data();
+  return node;
+}
+
 }  // namespace
 
 int multiprocessors() { return context().multiprocessors; }
@@ -129,6 +146,15 @@ void release(void* address) noexcept {
   }
 }
 
+void* allocate_pinned(int64_t bytes) {
+  context();
+  void* address = nullptr;
+  check(cudaMallocHost(&address, bytes));
+  return address;
+}
+
+void release_pinned(void* address) noexcept { cudaFreeHost(address); }
+
 // CUDA has staged pageable memory by the time that an asynchronous copy returns.
 void copy_in(void* to, const void* from, int64_t bytes) {
   copy(to, from, bytes, cudaMemcpyHostToDevice);
@@ -136,7 +162,7 @@ void copy_in(void* to, const void* from, int64_t bytes) {
 
 void copy_out(void* to, const void* from, int64_t bytes) {
   copy(to, from, bytes, cudaMemcpyDeviceToHost);
-  check(cudaStreamSynchronize(context().stream));
+  synchronize();
 }
 
 void copy_within(void* to, const void* from, int64_t bytes) {
@@ -147,15 +173,53 @@ void fill_zero(void* to, int64_t bytes) {
   if (bytes > 0) check(cudaMemsetAsync(to, 0, bytes, context().stream));
 }
 
-void enqueue(const void* kernel, const Grid& grid, void** arguments) {
-  const Context& gpu = context();
-  ZD_CHECK(grid.blocks <= std::numeric_limits<int32_t>::max());
-  if (grid.shared_bytes > kDefaultSharedBytes) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               gpu.shared_bytes));
-  }
-  check(cudaLaunchKernel(kernel, dim3(grid.blocks), dim3(grid.threads), arguments,
-                         grid.shared_bytes, gpu.stream));
+void copy_pinned(void* to, const void* from, int64_t bytes) {
+  copy(to, from, bytes, cudaMemcpyDefault);
+}
+
+void synchronize() { check(cudaStreamSynchronize(context().stream)); }
+
+void enqueue(const Launch& launch) {
+  const cudaKernelNodeParams node = prepared(launch);
+  check(cudaLaunchKernel(node.func, node.gridDim, node.blockDim, node.kernelParams,
+                         node.sharedMemBytes, context().stream));
+}
+
+struct Graph::State {
+  cudaGraph_t graph = nullptr;
+  cudaGraphExec_t executable = nullptr;
+  std::vector<cudaGraphNode_t> nodes;
+};
+
+Graph::Graph() : state_(std::make_unique<State>()) {
+  context();
+  check(cudaGraphCreate(&state_->graph, 0));
+}
+
+Graph::~Graph() {
+  if (state_->executable != nullptr) cudaGraphExecDestroy(state_->executable);
+  cudaGraphDestroy(state_->graph);
+}
+
+void Graph::add(const Launch& launch) {
+  const cudaKernelNodeParams parameters = prepared(launch);
+  const cudaGraphNode_t* previous = state_->nodes.empty() ? nullptr : &state_->nodes.back();
+  cudaGraphNode_t node = nullptr;
+  check(cudaGraphAddKernelNode(&node, state_->graph, previous, previous != nullptr ? 1 : 0,
+                               &parameters));
+  state_->nodes.push_back(node);
+}
+
+void Graph::update(size_t index, const Launch& launch) {
+  const cudaKernelNodeParams parameters = prepared(launch);
+  check(cudaGraphExecKernelNodeSetParams(state_->executable, state_->nodes[index], &parameters));
+}
+
+void Graph::launch() {
+  const cudaStream_t stream = context().stream;
+  if (state_->executable == nullptr)
+    check(cudaGraphInstantiate(&state_->executable, state_->graph, 0));
+  check(cudaGraphLaunch(state_->executable, stream));
 }
 
 }  // namespace zerodrift::gpu

@@ -193,8 +193,10 @@ void CudaDevice::gated_activation_backward(const GatedActivation& gated, const T
 
 void CudaDevice::combine(const Combination& combination, const Tensor& out, Precision precision) {
   const Quads shape{out.rows(), out.cols()};
-  const Array<int32_t> rows(combination.rows);
-  launch(combine_kernel, shape.grid(), shape, combination.source.data(), rows.data(),
+  std::optional<Array<int32_t>> uploaded;
+  const int32_t* rows = combination.rows_on_device ? combination.rows.data()
+                                                   : uploaded.emplace(combination.rows).data();
+  launch(combine_kernel, shape.grid(), shape, combination.source.data(), rows,
          combination.weights.data(), combination.terms, out.data(), precision);
 }
 

@@ -41,6 +41,12 @@ struct Larger {
   }
 };
 
+// Among four neighbouring threads. The whole warp calls it.
+__device__ inline float largest_of_four(float value) {
+  value = Larger()(value, __shfl_xor_sync(kWholeWarp, value, 1));
+  return Larger()(value, __shfl_xor_sync(kWholeWarp, value, 2));
+}
+
 // One block of a row sum.
 template <class Term>
 __device__ float block_sum(Range block, const Term& term) {

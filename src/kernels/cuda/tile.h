@@ -1,10 +1,11 @@
-// The core of the matmuls: a block runs one chain for each output of a tile. Operands pass through
-// shared memory in two stages, one being filled while the other is multiplied, and the chains stay
-// in registers. Every output belongs to one thread, so the tile's shape cannot change a bit.
+// The core of the portable matmuls: a block runs one chain for each output of a tile. Operands pass
+// through shared memory in two stages, one being filled while the other is multiplied, and the
+// chains stay in registers. Every output belongs to one thread, so the tile's shape cannot change a
+// bit.
 #pragma once
 
-#include "kernels/cuda/launch.h"
 #include "kernels/cuda/quad.h"
+#include "kernels/cuda/tile_grid.h"
 
 namespace zerodrift::gpu {
 
@@ -44,69 +45,22 @@ struct Tiling {
 using LargeTile = Tiling<128, 8, 2>;
 using SmallTile = Tiling<64, 16, 3>;
 
-// A matrix [rows, cols] cut into tiles.
-struct TileGrid {
-  int64_t rows;
-  int64_t cols;
-
-  constexpr int64_t count(int side) const { return ceil_div(rows, side) * ceil_div(cols, side); }
-};
-
-// Large tiles multiply faster, but are worth it only if they fill the GPU and are mostly inside.
-inline bool suits_large_tiles(const std::vector<TileGrid>& grids, int multiprocessors) {
-  int64_t large = 0;
-  int64_t small = 0;
-  for (const TileGrid& grid : grids) {
-    large += grid.count(LargeTile::kSide);
-    small += grid.count(SmallTile::kSide);
-  }
-  return large >= multiprocessors && 3 * large <= small;
-}
-
 // A block's tile, and this thread's quads of it in any matrix of the grid's shape.
 template <class T>
-class Tile {
- public:
-  // Blocks go down a band of rows before they move right, so those that run together share their
-  // operands in the L2 cache.
-  __device__ Tile(TileGrid grid, int64_t index) : pitch_(grid.cols) {
-    constexpr int kBand = 8;
-    const auto down = static_cast<int>(ceil_div(grid.rows, T::kSide));
-    const auto in_band = static_cast<int>(ceil_div(grid.cols, T::kSide)) * kBand;
-    const int top = static_cast<int>(index) / in_band * kBand;
-    const int rest = static_cast<int>(index) % in_band;
-    const int height = least(down - top, kBand);
-    row = int64_t{top + rest % height} * T::kSide;
-    column = int64_t{rest / height} * T::kSide;
-    rows = static_cast<int>(least(grid.rows - row, T::kSide));
-    columns = static_cast<int>(least(grid.cols - column, T::kSide));
-  }
+struct Tile : TilePlace<T::kSide, T::kSide> {
+  __device__ Tile(TileGrid grid, int64_t index) : TilePlace<T::kSide, T::kSide>(grid, index) {}
 
-  __device__ bool holds(int q) const { return T::row(q) < rows && T::column(q) < columns; }
+  __device__ int left(int q) const { return this->columns - T::column(q); }
+  __device__ bool holds(int q) const { return T::row(q) < this->rows && left(q) > 0; }
 
   __device__ Quad read(const float* matrix, int q) const {
-    return holds(q) ? load(matrix + offset(q), columns - T::column(q)) : Quad{};
+    return holds(q) ? load(matrix + this->offset(T::row(q), T::column(q)), left(q)) : Quad{};
   }
 
   __device__ void write(const Quad& quad, float* matrix, int q) const {
-    if (holds(q)) store(quad, matrix + offset(q), columns - T::column(q));
+    if (holds(q)) store(quad, matrix + this->offset(T::row(q), T::column(q)), left(q));
   }
-
-  int64_t row;
-  int64_t column;
-  int rows;
-  int columns;
-
- private:
-  __device__ int64_t offset(int q) const {
-    return (row + T::row(q)) * pitch_ + column + T::column(q);
-  }
-
-  int64_t pitch_;
 };
-
-// Which index of an operand is contiguous in memory. A line is one of the tile's rows or columns.
-enum class Along : uint8_t { kLines, kTerms };
 
 // One side of a chain's products, on its way from global memory through registers into a panel.
 template <class T, class Element, Along kAlong>

@@ -184,7 +184,7 @@ void score_rows(const Tensor& logits, const Filter& filter, const int32_t* token
   const size_t bytes = filter.truncates() ? sizeof(Shared) : offsetof(Shared, tallies);
   launch(score_kernel, {logits.rows(), kThreads, bytes}, logits.data(), logits.cols(), filter,
          tokens, uniforms, results.data());
-  results.read(scores);
+  tokens != nullptr ? results.read(scores) : results.read_later(scores);
 }
 
 // A block has a piece of a row, and a thread has several quads of it.

@@ -1,19 +1,10 @@
+#include "kernels/cuda/weight_gradient.h"
+
 #include "kernels/cuda/cuda_device.h"
 #include "kernels/cuda/tile.h"
 
 namespace zerodrift::gpu {
 namespace {
-
-// An WeightGradient, with its chains in the launch's one list.
-struct OuterJob {
-  const float* dy;
-  const float* x;
-  float* total;
-  float* partial;
-  float* chain;
-  TileGrid shape;
-  Range chains;
-};
 
 // Reads several quads before it writes any, so that their latencies overlap.
 template <class T>
@@ -144,7 +135,7 @@ __global__ void __launch_bounds__(kColumnWays* kWarp)
 template <class T>
 void launch_tiles(const std::vector<OuterJob>& sums, const Chain* list) {
   JobList<OuterJob> jobs;
-  for (const OuterJob& job : sums) jobs.add(job, job.shape.count(T::kSide));
+  for (const OuterJob& job : sums) jobs.add(job, job.shape.count(T::kSide, T::kSide));
   jobs.launch(weight_gradient_kernel<T>, kBlockThreads, sizeof(typename T::Shared), list);
 }
 
@@ -153,6 +144,7 @@ void launch_tiles(const std::vector<OuterJob>& sums, const Chain* list) {
 void CudaDevice::weight_gradient(std::span<const WeightGradient> sums) {
   std::vector<Chain> chains;
   std::vector<OuterJob> matrices;
+  std::vector<const WeightGradient*> matrix_sums;
   std::vector<TileGrid> shapes;
   JobList<OuterJob> columns;
   for (const WeightGradient& sum : sums) {
@@ -166,6 +158,7 @@ void CudaDevice::weight_gradient(std::span<const WeightGradient> sums) {
     chains.insert(chains.end(), sum.chains.begin(), sum.chains.end());
     if (sum.dy) {
       matrices.push_back(job);
+      matrix_sums.push_back(&sum);
       shapes.push_back(job.shape);
     } else {
       ZD_CHECK(job.shape.rows == 1);
@@ -174,7 +167,11 @@ void CudaDevice::weight_gradient(std::span<const WeightGradient> sums) {
   }
   const Array<Chain> list(chains);
   columns.launch(column_sum_kernel, kColumnWays * kWarp, sizeof(ColumnChains), list.data());
-  if (suits_large_tiles(shapes, multiprocessors_)) {
+  if (matrices.empty()) return;
+  const bool large = suits_large_tiles(shapes, multiprocessors_);
+  if (uses_tensor_cores()) {
+    run_mma_weight_gradients(*this, matrix_sums, matrices, list.data(), large);
+  } else if (large) {
     launch_tiles<LargeTile>(matrices, list.data());
   } else {
     launch_tiles<SmallTile>(matrices, list.data());

@@ -7,6 +7,7 @@ namespace {
 
 // One head of one query row.
 struct Query {
+  Arithmetic arithmetic;
   const Attention& attention;
   const QueryTile& tile;
   int64_t row;
@@ -36,11 +37,10 @@ struct Query {
 
   // Sums over a head's coordinates are a single chain.
   float score(int64_t position) const {
-    float sum = 0;
-    for (int64_t c = 0; c < shape().head_dim; ++c) {
-      sum = std::fma(of(attention.q)[c], key(position, c), sum);
-    }
-    return sum * attention.scale;
+    return reference_chain(
+               arithmetic, 0, {0, shape().head_dim}, [&](int64_t c) { return of(attention.q)[c]; },
+               [&](int64_t c) { return key(position, c); }) *
+           attention.scale;
   }
 
   float probability(int64_t position) const {
@@ -49,12 +49,14 @@ struct Query {
 
   // The gradient of <q, key>.
   float score_gradient(int64_t position, const Tensor& dy) const {
-    const auto mean = static_cast<float>(scalar::row_sum(
-        {0, shape().head_dim}, [&](int64_t c) { return of(dy)[c] * of(attention.y)[c]; }));
-    float sum = 0;
-    for (int64_t c = 0; c < shape().head_dim; ++c) {
-      sum = std::fma(of(dy)[c], value(position, c), sum);
-    }
+    const Range coordinates{0, shape().head_dim};
+    const auto incoming = [&](int64_t c) {
+      return scalar::rounded(of(dy)[c], operand_precision(arithmetic));
+    };
+    const auto mean = static_cast<float>(
+        scalar::row_sum(coordinates, [&](int64_t c) { return incoming(c) * of(attention.y)[c]; }));
+    const float sum = reference_chain(arithmetic, 0, coordinates, incoming,
+                                      [&](int64_t c) { return value(position, c); });
     return probability(position) * (sum - mean) * attention.scale;
   }
 
@@ -62,34 +64,43 @@ struct Query {
 };
 
 template <class Visit>
-void for_each_query(const Attention& attention, const QueryTile& tile, Range heads,
-                    const Visit& visit) {
+void for_each_query(Arithmetic arithmetic, const Attention& attention, const QueryTile& tile,
+                    Range heads, const Visit& visit) {
   for (int64_t row = tile.rows.begin; row < tile.rows.end; ++row) {
     for (int64_t head = heads.begin; head < heads.end; ++head) {
-      visit(Query{attention, tile, row, head});
+      visit(Query{arithmetic, attention, tile, row, head});
     }
   }
 }
 
 // One tile is one chain, by position and then by head.
-void add_key_gradient(const Attention& attention, const AttentionGradients& grads,
-                      const QueryTile& tile, int64_t position, int64_t row) {
+void add_key_gradient(Arithmetic arithmetic, const Attention& attention,
+                      const AttentionGradients& grads, const QueryTile& tile, int64_t position,
+                      int64_t row) {
   const HeadShape& shape = attention.cache.shape;
-  std::vector<float> dk(grads.dk.cols());
-  std::vector<float> dv(grads.dv.cols());
-  for_each_query(attention, tile, {0, shape.heads}, [&](const Query& query) {
-    if (query.visible().within({position, position + 1}).empty()) return;
-    const float p = query.probability(position);
-    const float ds = query.score_gradient(position, grads.dy);
+  for (int64_t kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
+    std::vector<Query> queries;
+    std::vector<float> p;
+    std::vector<float> ds;
+    Range viewers;
+    const Range heads = piece(kv_head, shape.group(), shape.heads);
+    for_each_query(arithmetic, attention, tile, heads, [&](const Query& query) {
+      const bool sees = !query.visible().within({position, position + 1}).empty();
+      if (sees && viewers.empty()) viewers.begin = std::ssize(queries);
+      queries.push_back(query);
+      if (sees) viewers.end = std::ssize(queries);
+      p.push_back(sees ? query.probability(position) : 0);
+      ds.push_back(sees ? query.score_gradient(position, grads.dy) : 0);
+    });
     for (int64_t c = 0; c < shape.head_dim; ++c) {
-      const int64_t i = query.kv_head() * shape.head_dim + c;
-      dk[i] = std::fma(ds, query.of(attention.q)[c], dk[i]);
-      dv[i] = std::fma(p, query.of(grads.dy)[c], dv[i]);
+      const auto sum = [&](const std::vector<float>& weights, const Tensor& terms) {
+        return reference_chain(
+            arithmetic, 0, viewers, [&](int64_t u) { return weights[u]; },
+            [&](int64_t u) { return queries[u].of(terms)[c]; });
+      };
+      grads.dk.row(row)[kv_head * shape.head_dim + c] += sum(ds, attention.q);
+      grads.dv.row(row)[kv_head * shape.head_dim + c] += sum(p, grads.dy);
     }
-  });
-  for (size_t i = 0; i < dk.size(); ++i) {
-    grads.dk.row(row)[i] += dk[i];
-    grads.dv.row(row)[i] += dv[i];
   }
 }
 
@@ -111,7 +122,7 @@ void ReferenceDevice::store_kv(const Tensor& k, const Tensor& v, std::span<const
 void ReferenceDevice::attend(const Attention& attention, Precision precision) {
   const HeadShape& shape = attention.cache.shape;
   for (const QueryTile& tile : attention.tiles) {
-    for_each_query(attention, tile, {0, shape.heads}, [&](const Query& query) {
+    for_each_query(arithmetic(), attention, tile, {0, shape.heads}, [&](const Query& query) {
       const Range keys = query.visible();
       std::vector<float> weights(keys.end);
       const auto weight = [&](int64_t j) { return weights[j]; };
@@ -120,8 +131,8 @@ void ReferenceDevice::attend(const Attention& attention, Precision precision) {
       for (int64_t j = keys.begin; j < keys.end; ++j) weights[j] = math::exp(weights[j] - maximum);
       const float scale = scalar::inverse(scalar::row_sum(keys, weight));
       for (int64_t c = 0; c < shape.head_dim; ++c) {
-        const float sum =
-            chains(0.0F, keys, kPageSize, weight, [&](int64_t j) { return query.value(j, c); });
+        const float sum = chains(arithmetic(), 0.0F, keys, kPageSize, weight,
+                                 [&](int64_t j) { return query.value(j, c); });
         query.of(attention.y)[c] = scalar::rounded(sum * scale, precision);
       }
       query.softmax()[0] = maximum;
@@ -133,13 +144,13 @@ void ReferenceDevice::attend(const Attention& attention, Precision precision) {
 void ReferenceDevice::attend_backward(const Attention& attention, const AttentionGradients& grads) {
   const HeadShape& shape = attention.cache.shape;
   for (const QueryTile& tile : attention.tiles) {
-    for_each_query(attention, tile, {0, shape.heads}, [&](const Query& query) {
+    for_each_query(arithmetic(), attention, tile, {0, shape.heads}, [&](const Query& query) {
       const Range keys = query.visible();
       std::vector<float> ds(keys.end);
       for (int64_t j = keys.begin; j < keys.end; ++j) ds[j] = query.score_gradient(j, grads.dy);
       for (int64_t c = 0; c < shape.head_dim; ++c) {
         query.of(grads.dq)[c] = chains(
-            0.0F, keys, kPageSize, [&](int64_t j) { return ds[j]; },
+            arithmetic(), 0.0F, keys, kPageSize, [&](int64_t j) { return ds[j]; },
             [&](int64_t j) { return query.key(j, c); });
       }
     });
@@ -147,8 +158,8 @@ void ReferenceDevice::attend_backward(const Attention& attention, const Attentio
   for (const KeySpan& span : grads.spans) {
     for (int64_t t = span.tiles.end - 1; t >= span.tiles.begin; --t) {
       for (int64_t i = 0; i < span.positions.size(); ++i) {
-        add_key_gradient(attention, grads, attention.tiles[t], span.positions.begin + i,
-                         span.row + i);
+        add_key_gradient(arithmetic(), attention, grads, attention.tiles[t],
+                         span.positions.begin + i, span.row + i);
       }
     }
   }

@@ -12,13 +12,21 @@ float element(const Packed& matrix, int64_t output, int64_t input) {
              : math::from_bfloat16(reinterpret_cast<const uint16_t*>(data)[index]);
 }
 
-void sum_element(const WeightGradient& sum, int64_t n, int64_t k) {
+// A chain's i-th row, counted from the last.
+float chain_term(const Chain& chain, const Tensor& waiting, const Tensor& rows, int64_t i,
+                 int64_t column) {
+  if (!rows) return 1;
+  return i < chain.waiting ? waiting.row(kMmaDepth - 1 - i)[column]
+                           : rows.row(chain.rows.end - 1 - (i - chain.waiting))[column];
+}
+
+void sum_element(Arithmetic arithmetic, const WeightGradient& sum, int64_t n, int64_t k) {
   float partial = sum.partial ? sum.partial.row(n)[k] : 0.0F;
   for (const Chain& chain : sum.chains) {
-    float c = chain.resumes ? sum.chain.row(n)[k] : 0.0F;
-    for (int64_t r = chain.rows.end - 1; r >= chain.rows.begin; --r) {
-      c = std::fma(sum.dy ? sum.dy.row(r)[n] : 1.0F, sum.x.row(r)[k], c);
-    }
+    const float c = reference_chain(
+        arithmetic, chain.resumes ? sum.chain.row(n)[k] : 0.0F, {0, chain.terms()},
+        [&](int64_t i) { return chain_term(chain, sum.waiting_dy, sum.dy, i, n); },
+        [&](int64_t i) { return chain_term(chain, sum.waiting_x, sum.x, i, k); });
     if (chain.suspends) {
       sum.chain.row(n)[k] = c;
       continue;
@@ -64,7 +72,8 @@ void ReferenceDevice::linear(std::span<const Product> products, Precision precis
     for (int64_t r = 0; r < p.x.rows(); ++r) {
       for (int64_t n = 0; n < p.weight->outputs; ++n) {
         const float sum = chains(
-            kNothing, {0, p.weight->inputs}, kChainLength, [&](int64_t k) { return p.x.row(r)[k]; },
+            arithmetic(p.weight->format), kNothing, {0, p.weight->inputs}, kChainLength,
+            [&](int64_t k) { return p.x.row(r)[k]; },
             [&](int64_t k) { return element(*p.weight, n, k); });
         p.y.row(r)[n] = scalar::rounded(p.bias ? sum + p.bias.data()[n] : sum, precision);
       }
@@ -77,8 +86,8 @@ void ReferenceDevice::linear_backward(std::span<const Product> products, bool on
     for (int64_t r = 0; r < p.x.rows(); ++r) {
       for (int64_t k = 0; k < p.weight->inputs; ++k) {
         p.x.row(r)[k] = chains(
-            onto ? p.x.row(r)[k] : kNothing, {0, p.weight->outputs}, kChainLength,
-            [&](int64_t n) { return p.y.row(r)[n]; },
+            arithmetic(p.weight->format), onto ? p.x.row(r)[k] : kNothing, {0, p.weight->outputs},
+            kChainLength, [&](int64_t n) { return p.y.row(r)[n]; },
             [&](int64_t n) { return element(*p.weight, n, k); });
       }
     }
@@ -87,8 +96,9 @@ void ReferenceDevice::linear_backward(std::span<const Product> products, bool on
 
 void ReferenceDevice::weight_gradient(std::span<const WeightGradient> sums) {
   for (const WeightGradient& sum : sums) {
+    const Arithmetic rule = sum.dy ? arithmetic() : Arithmetic::kPortable;
     for (int64_t n = 0; n < sum.total.rows(); ++n) {
-      for (int64_t k = 0; k < sum.total.cols(); ++k) sum_element(sum, n, k);
+      for (int64_t k = 0; k < sum.total.cols(); ++k) sum_element(rule, sum, n, k);
     }
   }
 }

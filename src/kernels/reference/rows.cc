@@ -182,7 +182,7 @@ void ReferenceDevice::softmax_mean(const Tensor& logits, const Tensor& values, c
 
 void ReferenceDevice::combine(const Combination& combination, const Tensor& out,
                               Precision precision) {
-  const auto& [source, rows, terms, weights] = combination;
+  const auto& [source, rows, terms, weights, rows_on_device] = combination;
   for (int64_t t = 0; t < out.rows(); ++t) {
     for (int64_t i = 0; i < out.cols(); ++i) {
       float sum = kNothing;
@@ -196,7 +196,7 @@ void ReferenceDevice::combine(const Combination& combination, const Tensor& out,
 
 void ReferenceDevice::combine_backward(const Combination& combination, const Tensor& dout,
                                        const Tensor& dsource, const Tensor& dweights) {
-  const auto& [source, rows, terms, weights] = combination;
+  const auto& [source, rows, terms, weights, rows_on_device] = combination;
   for (int64_t slot = 0; slot < std::ssize(rows); ++slot) {
     const float* d = dout.row(slot / terms);
     dweights.data()[slot] = static_cast<float>(dot(d, source.row(rows[slot]), dout.cols()));

@@ -63,11 +63,14 @@ RoutedExperts::RoutedExperts(const Scope& scope, int64_t hidden, const MoeSpec& 
 Var RoutedExperts::forward(const Pass& pass, const Var& x,
                            const FeedForwardContext& context) const {
   const Var logits = linear(pass, x, router_, Precision::kFloat32);
-  const Routes routes = route(pass, logits, router_bias_, rule_);
-  if (context.observer != nullptr) context.observer->observe(pass, logits, *routes.assignment);
   const auto experts = [this](const Pass& by_expert, const Var& rows) {
     return experts_.forward(by_expert, rows, {});
   };
+  if (pass.tape == nullptr && context.observer == nullptr && context.dispatcher == nullptr) {
+    return mix_experts(pass, x, logits, router_bias_, rule_, experts);
+  }
+  const Routes routes = route(pass, logits, router_bias_, rule_);
+  if (context.observer != nullptr) context.observer->observe(pass, logits, *routes.assignment);
   const Var outputs =
       apply_experts(pass, dispatch(pass, x, routes), routes, experts, context.dispatcher);
   return combine(pass, outputs, routes);

@@ -17,6 +17,7 @@ list(FILTER kernels EXCLUDE REGEX "/runtime\\.cu$")
 set(as_host -include cuda/dialect.h -fno-strict-aliasing -Wno-unknown-pragmas)
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "${as_host}")
 
-add_executable(zerodrift_cuda_tests ${kernels} executor.cc executor_test.cc fiber.cc host_runtime.cc)
+add_executable(zerodrift_cuda_tests ${kernels} executor.cc executor_test.cc fiber.cc
+               host_runtime.cc instructions.cc)
 target_link_libraries(zerodrift_cuda_tests PRIVATE zerodrift_device_tests zerodrift_test_support)
 add_shards(zerodrift_cuda_tests 2)

@@ -13,7 +13,14 @@ namespace {
 class CudaKernel : public testing::TestWithParam<size_t> {};
 
 TEST_P(CudaKernel, GivesTheReferenceBits) {
-  EXPECT_EQ(difference_on_cuda(gpu_cases()[GetParam()]), "");
+  EXPECT_EQ(difference_on_cuda(gpu_cases()[GetParam()], Arithmetic::kPortable), "");
+}
+
+TEST_P(CudaKernel, GivesTheReferenceBitsOnTensorCores) {
+  const OpCase& op = gpu_cases()[GetParam()];
+  if (op.multiplies) {
+    EXPECT_EQ(difference_on_cuda(op, native_arithmetic()), "");
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Table, CudaKernel, testing::Range(size_t{0}, gpu_cases().size()),

@@ -5,8 +5,11 @@
 #include <cstdint>
 #include <cstring>
 #include <source_location>
+#include <utility>
 
+#include "base/scalar_math.h"
 #include "cuda/executor.h"
+#include "cuda/instructions.h"
 #include "kernels/cuda/runtime.h"
 
 // NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming)
@@ -21,6 +24,12 @@
 struct alignas(16) float4 {
   float x, y, z, w;
 };
+struct alignas(8) float2 {
+  float x, y;
+};
+struct alignas(16) uint4 {
+  uint32_t x, y, z, w;
+};
 struct alignas(8) uint2 {
   uint32_t x, y;
 };
@@ -30,7 +39,19 @@ T __ldg(const T* at) {
   return *at;
 }
 
-inline void __stwb(float4* at, const float4& value) { *at = value; }
+template <class T>
+void __stwb(T* at, const T& value) {
+  *at = value;
+}
+
+// Each of the selector's four low digits picks a byte of the two words.
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t word = 0;
+  for (int i = 0; i < 4; ++i) {
+    word |= ((uint64_t{high} << 32 | low) >> (8 * (selector >> (4 * i) & 7U)) & 0xFFU) << (8 * i);
+  }
+  return word;
+}
 
 inline uint64_t __umul64hi(uint64_t a, uint64_t b) {
   return static_cast<uint64_t>(static_cast<__uint128_t>(a) * b >> 64);
@@ -60,8 +81,36 @@ T& shared_memory() {
 }
 
 template <class... Parameters>
-void start(void (*kernel)(Parameters...), const Grid& grid, Parameters... parameters) {
-  test::executor::run(grid, [&] { kernel(parameters...); });
+const void* entry_of(void (*kernel)(Parameters...)) {
+  const auto call = [](const void* entry, std::span<void* const> arguments) {
+    [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
+      reinterpret_cast<decltype(kernel)>(const_cast<void*>(entry))(
+          *static_cast<Parameters*>(arguments[kIndex])...);
+    }(std::index_sequence_for<Parameters...>());
+  };
+  const auto* entry = reinterpret_cast<const void*>(kernel);
+  test::executor::declare(entry, {call, {sizeof(Parameters)...}});
+  return entry;
 }
+
+using test::executor::commit_copies;
+using test::executor::copy_async;
+using test::executor::mma_sync;
+
+template <bool kTransposed>
+void load_matrices(uint32_t (&to)[4], const void* row) {
+  test::executor::load_matrices(kTransposed, to, row);
+}
+
+template <int kPending>
+void wait_copies() {
+  test::executor::wait_copies(kPending);
+}
+
+inline uint32_t pack_bfloat16(float low, float high) {
+  return math::to_bfloat16(low) | uint32_t{math::to_bfloat16(high)} << 16;
+}
+
+inline int opaque(int value) { return value; }
 
 }  // namespace zerodrift::gpu

@@ -1,24 +1,23 @@
 #include "cuda/executor.h"
 
 #include <algorithm>
+#include <array>
 #include <cstdio>
 #include <cstdlib>
-#include <deque>
 #include <mutex>
 #include <numeric>
 #include <random>
 #include <vector>
 
 #include "cuda/fiber.h"
+#include "cuda/instructions.h"
 
 namespace zerodrift::test::executor {
 namespace {
 
-constexpr int kWarp = 32;
-constexpr int kMostThreads = 1024;
 constexpr size_t kMostSharedBytes = size_t{99} << 10;  // on sm_89, which has least
 
-enum class State : uint8_t { kReady, kExchanging, kAtBarrier, kDone };
+enum class State : uint8_t { kReady, kExchanging, kInInstruction, kAtBarrier, kDone };
 
 [[noreturn]] void thread_main();
 
@@ -30,10 +29,12 @@ struct Thread {
   int distance = 0;
   uint64_t given = 0;
   uint64_t received = 0;
+  WarpInstruction instruction = nullptr;
+  void* operands = nullptr;
 };
 
 std::mutex launching;
-std::deque<Thread> threads;
+std::vector<Thread> threads;
 const std::function<void()>* body = nullptr;
 
 Thread& self() { return threads[running.thread.x]; }
@@ -46,15 +47,9 @@ void wait(State state) {
 void thread_main() {
   for (;;) {
     (*body)();
+    end_copies();
     wait(State::kDone);
   }
-}
-
-// An exception cannot leave a fiber.
-void require(bool condition, const char* complaint) {
-  if (condition) return;
-  std::fprintf(stderr, "executor: %s\n", complaint);
-  std::abort();
 }
 
 std::vector<int> in_order(int64_t count) {
@@ -94,6 +89,27 @@ bool complete_exchanges(int first) {
   return completed;
 }
 
+// Runs the instruction that the warp has come to, and says whether there was one.
+bool complete_instruction(int first) {
+  const std::span warp(&threads[first], kWarp);
+  const auto has_come = [](const Thread& thread) { return thread.state == State::kInInstruction; };
+  if (!std::ranges::all_of(warp, has_come)) {
+    if (complete_exchanges(first)) return true;
+    require(std::ranges::none_of(warp, has_come),
+            "an instruction waits for a lane that never comes");
+    return false;
+  }
+  std::array<void*, kWarp> operands;
+  for (int lane = 0; lane < kWarp; ++lane) {
+    require(warp[lane].instruction == warp[0].instruction,
+            "a warp's lanes run different instructions");
+    operands[lane] = warp[lane].operands;
+    warp[lane].state = State::kReady;
+  }
+  warp[0].instruction(operands);
+  return true;
+}
+
 void run_warp(int first, const std::vector<int>& lanes) {
   do {
     for (const int lane : lanes) {
@@ -101,7 +117,7 @@ void run_warp(int first, const std::vector<int>& lanes) {
       running.thread.x = first + lane;
       self().fiber.resume();
     }
-  } while (complete_exchanges(first));
+  } while (complete_instruction(first));
 }
 
 void run_block(int count) {
@@ -122,16 +138,24 @@ void run_block(int count) {
 
 }  // namespace
 
+void require(bool condition, const char* complaint) {
+  if (condition) return;
+  std::fprintf(stderr, "executor: %s\n", complaint);
+  std::abort();
+}
+
 void run(const gpu::Grid& grid, const std::function<void()>& kernel) {
   require(grid.threads > 0 && grid.threads % kWarp == 0 && grid.threads <= kMostThreads,
           "a block must be 1 to 32 whole warps");
   require(grid.shared_bytes <= kMostSharedBytes, "a block takes too much shared memory");
   const std::lock_guard lock(launching);
+  threads.reserve(kMostThreads);
   while (std::ssize(threads) < grid.threads) threads.emplace_back();
   // Exactly as large as was asked, so that ASan sees its end.
   std::vector<unsigned char> shared(grid.shared_bytes);
   body = &kernel;
   running.shared = shared.data();
+  running.shared_bytes = std::ssize(shared);
   for (const int block : in_order(grid.blocks)) {
     std::fill(shared.begin(), shared.end(), 0xFF);
     running.block.x = block;
@@ -152,6 +176,12 @@ uint64_t exchange(unsigned mask, uint64_t value, int distance) {
   thread.distance = distance;
   wait(State::kExchanging);
   return thread.received;
+}
+
+void run_in_warp(WarpInstruction instruction, void* operands) {
+  self().instruction = instruction;
+  self().operands = operands;
+  wait(State::kInInstruction);
 }
 
 }  // namespace zerodrift::test::executor

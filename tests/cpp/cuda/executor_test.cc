@@ -42,7 +42,7 @@ void abort_on_a_difference(const Site& removed, const std::vector<const OpCase*>
   for (const OpCase* op : cases) {
     for (const Order order : {Order::kAscending, Order::kDescending}) {
       settings.order = order;
-      if (!difference_on_cuda(*op).empty()) std::abort();
+      if (!difference_on_cuda(*op, Arithmetic::kPortable).empty()) std::abort();
     }
   }
 }
@@ -53,7 +53,7 @@ TEST_F(Executor, TheTablePassesInBothOrdersAndFailsWithoutAnyOneBarrier) {
     executor::barriers_reached.clear();
     for (const Order order : {Order::kAscending, Order::kDescending}) {
       settings.order = order;
-      ASSERT_EQ(difference_on_cuda(op), "");
+      ASSERT_EQ(difference_on_cuda(op, Arithmetic::kPortable), "");
     }
     for (const Site& site : executor::barriers_reached) reached_by[site].push_back(&op);
   }

@@ -6,7 +6,9 @@
 #include <map>
 
 #include "base/scalar_math.h"
+#include "kernels/cuda/make_cuda_device.h"
 #include "kernels/cuda/runtime.h"
+#include "kernels/mma.h"
 #include "learn/micro_batch.h"
 #include "model/mixers/batch_kv.h"
 
@@ -23,7 +25,9 @@ Packed packed(Trial& t, const Tensor& source, WeightFormat format) {
 void large_tiles(Trial& t) {
   const int64_t side = t.cycle({204, 204, 197});
   const int64_t terms = t.cycle({276, 40, 21});
-  const WeightFormat stored = t.cycle({WeightFormat::kFloat32, WeightFormat::kBfloat16});
+  const WeightFormat stored = t.variant % 2 == 0 && !t.device.uses_tensor_cores()
+                                  ? WeightFormat::kFloat32
+                                  : WeightFormat::kBfloat16;
   std::deque<Packed> weights;
   std::vector<Product> forward;
   std::vector<Product> backward;
@@ -80,10 +84,11 @@ void negative_zeros(Trial& t) {
   t.keep("y", product.y);
 }
 
-// Heads of several patches and slabs, and more queries to a tile than a patch holds. The infinite
-// value may reach only the queries that see it.
+// Heads of several patches and slabs, and more queries to a tile than a patch holds. In the
+// portable arithmetic, the infinite value may reach only the queries that see it.
 void wide_heads(Trial& t) {
-  const auto shape = t.cycle<HeadShape>({{3, 1, 134}, {1, 1, 260}});
+  const bool portable = !t.device.uses_tensor_cores();
+  const auto shape = t.cycle<HeadShape>({{3, 1, 134}, {1, 1, portable ? 260 : 256}});
   const TrajectoryGroup group{0, Tokens(t.cycle({70, 35})), {{Tokens(5)}}};
   const MicroBatch batch({&group, 1}, {.packs = {{0}}, .runs_last_token = true},
                          {.chunk_rows = 1024});
@@ -92,14 +97,16 @@ void wide_heads(Trial& t) {
   const Tensor q = t.input(rows.size(), shape.heads * shape.head_dim);
   const Tensor k = t.input(rows.size(), shape.head_dim);
   const Tensor v = t.input(rows.size(), shape.head_dim);
-  t.device.upload(std::array{math::kInfinity}, v.slice({14, 15}).elements({3, 4}));
-  const Attention attention{.q = q,
-                            .cache = {t.poisoned(pages.pages(), shape.page_elements()), shape},
-                            .tiles = rows.tiles,
-                            .scale = 0.1F,
-                            .window = 9,
-                            .y = t.poisoned_like(q),
-                            .softmax = t.poisoned(q.rows(), 2 * shape.heads)};
+  if (portable) t.device.upload(std::array{math::kInfinity}, v.slice({14, 15}).elements({3, 4}));
+  const Attention attention{
+      .q = q,
+      .cache = {t.device.cast(t.poisoned(pages.pages(), shape.page_elements()), t.cache_dtype()),
+                shape},
+      .tiles = rows.tiles,
+      .scale = 0.1F,
+      .window = 9,
+      .y = t.poisoned_like(q),
+      .softmax = t.poisoned(q.rows(), 2 * shape.heads)};
   const AttentionGradients grads{t.input(q.rows(), q.cols()), rows.spans, t.poisoned_like(q),
                                  t.input(k.rows(), k.cols()), t.input(k.rows(), k.cols())};
   t.device.store_kv(k, v, rows.slots, attention.cache);
@@ -108,6 +115,34 @@ void wide_heads(Trial& t) {
   for (const Tensor& result : {attention.y, attention.softmax, grads.dq, grads.dk, grads.dv}) {
     t.keep("result", result);
   }
+}
+
+// Sequences with fewer pages than a block has warps, with more, and with more than it keeps the
+// scores of.
+void decoding(Trial& t) {
+  const auto shape = t.cycle<HeadShape>({{10, 1, 8}, {4, 2, 24}, {1, 1, 200}, {2, 1, 16}});
+  const std::vector<int32_t> table = t.dice.permutation(20);
+  const int64_t length = t.cycle({1270, 700, 130, 1100});
+  const KvCache cache{t.device.cast(t.poisoned(20, shape.page_elements()), t.cache_dtype()), shape};
+  PagedRows stored;
+  for (int64_t position = 0; position < length; ++position)
+    stored.append({position, position + 1}, table.data());
+  const int64_t width = shape.kv_heads * shape.head_dim;
+  t.device.store_kv(t.input(length, width), t.input(length, width), stored.slots, cache);
+  PagedRows rows;
+  for (const int64_t position : {length - 1, int64_t{0}, int64_t{64}})
+    rows.append({position, position + 1}, table.data());
+  const Tensor q = t.input(rows.size(), shape.heads * shape.head_dim);
+  const Attention attention{q,
+                            cache,
+                            rows.tiles,
+                            0.3F,
+                            t.cycle({0, 0, 0, 150}),
+                            t.poisoned_like(q),
+                            t.poisoned(q.rows(), 2 * shape.heads)};
+  t.device.attend(attention, t.precision());
+  t.keep("y", attention.y);
+  t.keep("softmax", attention.softmax);
 }
 
 // More blocks of a row sum than teams, and ids of five digits.
@@ -150,10 +185,11 @@ void digests_of_every_length(Trial& t) {
 
 std::span<const OpCase> gpu_cases() {
   static const std::vector<OpCase> kCases = [] {
-    std::vector<OpCase> cases = {{"long_sums", long_sums, 2},
+    std::vector<OpCase> cases = {{"long_sums", long_sums, 2, true, true},
+                                 {"decoding", decoding, 4, true, true},
                                  {"negative_zeros", negative_zeros, 2},
-                                 {"large_tiles", large_tiles, 3},
-                                 {"wide_heads", wide_heads, 2, false},
+                                 {"large_tiles", large_tiles, 3, true, true},
+                                 {"wide_heads", wide_heads, 2, false, true},
                                  {"large_vocabulary", large_vocabulary, 2},
                                  {"routes_with_nans", routes_with_nans, 1, false},
                                  {"digests_of_every_length", digests_of_every_length, 1}};
@@ -163,15 +199,18 @@ std::span<const OpCase> gpu_cases() {
   return kCases;
 }
 
-std::string difference_on_cuda(const OpCase& op) {
-  static std::map<std::string, std::vector<std::vector<Result>>> known;
-  std::vector<std::vector<Result>>& expected = known[op.name];
-  const auto reference = make_device("reference", 1);
-  const auto cuda = make_device("cuda", 1);
+std::string difference_on_cuda(const OpCase& op, Arithmetic arithmetic) {
+  static std::map<std::pair<std::string, Arithmetic>, std::vector<std::vector<Result>>> known;
+  std::vector<std::vector<Result>>& expected = known[{op.name, arithmetic}];
+  const auto reference = make_device("reference", 1, arithmetic);
+  const auto cuda =
+      make_cuda_device(arithmetic);  // with no probe, whose kernel may be what is wrong
   for (int64_t variant = 0; variant < op.variants; ++variant) {
     if (variant == std::ssize(expected)) expected.push_back(op.run(*reference, variant));
     const std::string difference = first_difference(expected[variant], op.run(*cuda, variant));
-    if (!difference.empty()) return fmt::format("{}, variant {}: {}", op.name, variant, difference);
+    if (!difference.empty())
+      return fmt::format("{} in {}, variant {}: {}", op.name, name_of(arithmetic), variant,
+                         difference);
   }
   return "";
 }

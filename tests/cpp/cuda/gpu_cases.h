@@ -12,6 +12,6 @@ std::span<const OpCase> gpu_cases();
 
 // Runs all of a case's variants on `cuda`. Describes the first difference from `reference`, or is
 // empty.
-std::string difference_on_cuda(const OpCase& op);
+std::string difference_on_cuda(const OpCase& op, Arithmetic arithmetic);
 
 }  // namespace zerodrift::test

@@ -16,8 +16,7 @@ Tensor running_sums(Trial& t, const Tensor& like) {
 // A layer's keys and values, stored, and sums for their gradients.
 struct Layer {
   Layer(Trial& t, const HeadShape& shape, int64_t keys, int64_t pages)
-      : cache{t.device.cast(t.poisoned(pages, shape.page_elements()), dtype_for(t.precision())),
-              shape},
+      : cache{t.device.cast(t.poisoned(pages, shape.page_elements()), t.cache_dtype()), shape},
         k(t.input(keys, shape.kv_heads * shape.head_dim)),
         v(t.input(keys, k.cols())),
         dk(running_sums(t, k)),

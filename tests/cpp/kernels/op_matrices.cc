@@ -100,7 +100,10 @@ void memory(Trial& t) {
   const Tensor from = t.input(9, cols);
   const Tensor to = t.poisoned_like(from);
   t.device.copy(from.slice({0, 5}), to.slice({4, 9}));
-  t.device.clear(to.slice({0, 4}));
+  t.device.clear(to.slice({0, 1}));
+  t.device.copy_all(std::array{Copy{from.slice({8, 9}), to.slice({1, 2})},
+                               Copy{from.slice({0, 0}), to.slice({2, 2})},
+                               Copy{from.slice({5, 7}), to.slice({2, 4})}});
   t.device.clear(Tensor());
   t.keep("to", to);
 }
@@ -139,6 +142,62 @@ void linear(Trial& t) {
     t.device.linear(products, precision);
     for (const Product& product : products) t.keep("y", product.y);
   }
+}
+
+// From the router to the experts' outputs and back, by a sort that stays on the device.
+void grouped_linear(Trial& t) {
+  const int64_t tokens = t.cycle({1, 3, 9, 70, 300});
+  const int64_t experts = t.dice.pick({1, 5, 5, 70});
+  const int64_t active = std::min<int64_t>(experts, t.dice.between(1, 3));
+  const int64_t slots = tokens * active;
+  const auto indices = [&](int64_t count) { return t.device.empty(count, 1, DType::kInt32); };
+  const SortedSlots sorted{indices(slots), indices(slots), indices(experts + 1)};
+  // A large bias sends every token to the same experts.
+  const Routing routing{.logits = t.input(tokens, experts),
+                        .bias = t.input(1, experts, t.dice.pick({0.0, 1.0, 100.0})),
+                        .weights = t.poisoned(tokens, active)};
+  t.device.route_and_sort(routing, sorted, t.precision());
+  for (const Tensor& tensor : {sorted.sorted_row, sorted.token, sorted.offsets}) {
+    std::vector<int32_t> values(tensor.size());
+    t.device.download_bytes(tensor, std::as_writable_bytes(std::span(values)));
+    t.keep("indices", std::vector<double>(values.begin(), values.end()));
+  }
+
+  const Tensor x = t.poisoned(slots, tokens < 70 ? t.dice.pick({20, 270}) : 9);
+  t.device.combine(
+      {t.input(tokens, x.cols()), Indices(sorted.token.data<int32_t>(), slots), 1, {}, true}, x,
+      Precision::kFloat32);
+  std::deque<std::deque<Packed>> weights;
+  std::vector<GroupedProduct> products;
+  for (const int64_t outputs : {t.dice.between(1, 70), int64_t{3}}) {
+    GroupedProduct& product =
+        products.emplace_back(GroupedProduct{.x = x, .y = t.poisoned(slots, outputs)});
+    const std::vector<ProductShape> shapes(experts, {0, outputs, x.cols()});
+    for (const Packed& weight : weights.emplace_back(packed_weights(t, shapes))) {
+      product.weights.push_back(&weight);
+      if (outputs != 3) product.biases.push_back(t.input(1, outputs));
+    }
+  }
+  t.device.grouped_linear(products, sorted.offsets, t.precision());
+  for (const GroupedProduct& product : products) t.keep("y", product.y);
+}
+
+// Sums that underflow, overflow, or meet an infinity or a NaN, beside ordinary ones.
+void extreme_products(Trial& t) {
+  const double scale = t.cycle({1e-14, 1e-20, 1e-23, 4e18});
+  std::vector<float> inputs = t.values(int64_t{5} * 300, scale);
+  std::fill_n(inputs.begin(), 100, 0.0F);
+  std::fill_n(inputs.begin() + 1200, 300,
+              1.99F);  // with the first weights, the largest sum there is
+  inputs[317] = t.dice.pick({1.0F, INFINITY, kPoison});
+  std::vector<float> weights = t.values(int64_t{40} * 300, scale);
+  std::fill_n(weights.begin(), 300, t.dice.pick({1.99F, -1.99F}));
+  const Packing packing{t.tensor(weights, 300),
+                        t.device.empty_packed(40, 300, WeightFormat::kBfloat16)};
+  t.device.pack({&packing, 1});
+  const Product product{t.tensor(inputs, 300), &packing.target, t.poisoned(5, 40)};
+  t.device.linear({&product, 1}, Precision::kFloat32);
+  t.keep("y", product.y);
 }
 
 void linear_backward(Trial& t) {
@@ -185,6 +244,11 @@ void weight_gradient(Trial& t) {
     }
     sum.partial = carry(before >= kChainLength, after >= kChainLength);
     sum.chain = carry(before % kChainLength != 0, after % kChainLength != 0);
+    if (t.device.uses_tensor_cores() && sum.dy && !sum.chains.empty() && sum.chains[0].resumes) {
+      sum.chains[0].waiting = static_cast<int32_t>(t.dice.between(0, kMmaDepth - 1));
+      sum.waiting_dy = t.input(kMmaDepth, outputs);
+      sum.waiting_x = t.input(kMmaDepth, inputs);
+    }
     sums.push_back(sum);
   }
   t.device.weight_gradient(sums);

@@ -12,17 +12,19 @@ std::span<const OpCase> op_cases() {
       {"memory", ops::memory, 5},
       {"convert", ops::convert, 6},
       {"lookup", ops::lookup, 12},
-      {"linear", ops::linear, 28},
-      {"linear_backward", ops::linear_backward, 28},
-      {"weight_gradient", ops::weight_gradient, 27},
+      {"linear", ops::linear, 28, true, true},
+      {"grouped_linear", ops::grouped_linear, 10, true, true},
+      {"linear_backward", ops::linear_backward, 28, true, true},
+      {"weight_gradient", ops::weight_gradient, 27, true, true},
+      {"extreme_products", ops::extreme_products, 8, false, true},
       {"add", ops::add, 20},
       {"copy_columns", ops::copy_columns, 6},
       {"rms_norm", ops::rms_norm, 22},
       {"gated_activation", ops::gated_activation, 30},
       {"rotate", ops::rotate, 14},
       {"remove_value_component", ops::remove_value_component, 14},
-      {"attend_sequences", ops::attend_sequences, 28},
-      {"attend_groups", ops::attend_groups, 14},
+      {"attend_sequences", ops::attend_sequences, 28, true, true},
+      {"attend_groups", ops::attend_groups, 14, true, true},
       {"sinks", ops::sinks, 8},
       {"convolve", ops::convolve, 12},
       {"decay", ops::decay, 4},
@@ -39,6 +41,11 @@ std::span<const OpCase> op_cases() {
       {"adamw_overflowing", ops::adamw_overflowing, 3, false},
   };
   return kCases;
+}
+
+std::vector<Arithmetic> OpCase::arithmetics() const {
+  if (!multiplies) return {Arithmetic::kPortable};
+  return {Arithmetic::kPortable, Arithmetic::kHopper, Arithmetic::kAmpere};
 }
 
 std::vector<Result> OpCase::run(Device& device, int64_t variant) const {

@@ -12,9 +12,12 @@ namespace zerodrift::test {
 struct OpCase {
   const char* name;
   void (*body)(Trial&);
-  int64_t variants;    // each has its own seed and shapes
-  bool finite = true;  // no result is NaN, so poison that is left in one shows
+  int64_t variants;         // each has its own seed and shapes
+  bool finite = true;       // no result is NaN, so poison that is left in one shows
+  bool multiplies = false;  // its results depend on the arithmetic
 
+  // Those under which it is worth running.
+  std::vector<Arithmetic> arithmetics() const;
   std::vector<Result> run(Device& device, int64_t variant) const;
 };
 

@@ -13,9 +13,9 @@ namespace {
 
 class Kernel : public testing::TestWithParam<size_t> {};
 
-TEST_P(Kernel, GivesTheReferenceBitsOnEveryTargetAndThreadCount) {
-  const OpCase& op = op_cases()[GetParam()];
-  ReferenceDevice reference;
+void expect_reference_bits(const OpCase& op, Arithmetic arithmetic) {
+  SCOPED_TRACE(name_of(arithmetic));
+  ReferenceDevice reference(arithmetic);
   std::vector<std::vector<Result>> expected;
   for (int64_t variant = 0; variant < op.variants; ++variant) {
     expected.push_back(op.run(reference, variant));
@@ -26,13 +26,18 @@ TEST_P(Kernel, GivesTheReferenceBitsOnEveryTargetAndThreadCount) {
   }
   for (const std::string& kind : cpu_devices()) {
     for (const int threads : {1, 2, 5}) {
-      const auto device = make_device(kind, threads);
+      const auto device = make_device(kind, threads, arithmetic);
       for (int64_t variant = 0; variant < op.variants; ++variant) {
         ASSERT_EQ(first_difference(expected[variant], op.run(*device, variant)), "")
             << kind << ", " << threads << " threads, variant " << variant;
       }
     }
   }
+}
+
+TEST_P(Kernel, GivesTheReferenceBitsOnEveryTargetAndThreadCount) {
+  const OpCase& op = op_cases()[GetParam()];
+  for (const Arithmetic arithmetic : op.arithmetics()) expect_reference_bits(op, arithmetic);
 }
 
 INSTANTIATE_TEST_SUITE_P(Table, Kernel, testing::Range(size_t{0}, op_cases().size()),

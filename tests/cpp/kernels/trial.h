@@ -31,8 +31,13 @@ class Trial {
     return choices.begin()[variant % std::ssize(choices)];
   }
   Precision precision() { return dice.flip() ? Precision::kFloat32 : Precision::kBfloat16; }
+  // Tensor cores take only BF16 weights, so there few are not.
   WeightFormat weight_format() {
-    return dice.flip() ? WeightFormat::kFloat32 : WeightFormat::kBfloat16;
+    const bool wide = device.uses_tensor_cores() ? dice.between(0, 7) == 0 : dice.flip();
+    return wide ? WeightFormat::kFloat32 : WeightFormat::kBfloat16;
+  }
+  DType cache_dtype() {
+    return device.uses_tensor_cores() ? DType::kBfloat16 : dtype_for(precision());
   }
 
   // Normal values, among them zeros of both signs, denormals and ties of BF16 rounding.

@@ -1,34 +1,8 @@
-// Queries and keys get their gradients from kernels of their own, each of which computes the scores
-// again. Every gradient then has one owner, and nothing is scattered.
-#include "kernels/cuda/attention.h"
-#include "kernels/cuda/cuda_device.h"
+// Attention's backward pass in the portable arithmetic.
+#include "kernels/cuda/fma_attention.h"
 
 namespace zerodrift::gpu {
 namespace {
-
-struct GradientsView {
-  const float* dy;
-  float* means;  // <dy, y> for each head of each row
-  float* dq;
-  float* dk;
-  float* dv;
-};
-
-__global__ void means_kernel(AttentionView attention, GradientsView grads, int64_t heads) {
-  const int64_t head = team_item_id();
-  if (head >= heads) return;
-  const int64_t width = attention.cache.shape.head_dim;
-  const double mean = dot(grads.dy + head * width, attention.y + head * width, width);
-  if (lane_id() == 0) grads.means[head] = static_cast<float>(mean);
-}
-
-// Turns <q, key> into the key's probability, and <dy, value> into the gradient of <q, key>.
-__device__ void differentiate(const AttentionView& attention, const GradientsView& grads,
-                              int64_t head, float& score, float& slope) {
-  const float* softmax = attention.softmax + 2 * head;
-  score = math::exp(score * attention.scale - softmax[0]) * softmax[1];
-  slope = score * (slope - grads.means[head]) * attention.scale;
-}
 
 struct QueryShared {
   PatchPanels panels;
@@ -36,7 +10,8 @@ struct QueryShared {
 };
 
 __global__ void __launch_bounds__(kBlockThreads, 2)
-    query_gradient_kernel(JobTable<QueryJob> jobs, AttentionView attention, GradientsView grads) {
+    query_gradient_kernel(JobTable<QueryJob> jobs, AttentionView attention,
+                          AttentionGradientsView grads) {
   const QueryBlock block(attention, jobs.find());
   QueryShared& shared = shared_memory<QueryShared>();
   PatchPanels& panels = shared.panels;
@@ -51,9 +26,10 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
     });
 #pragma unroll
     for (int r = 0; r < 4; ++r) {
-      const int64_t head = block.head(r);
+      const auto statistics = QueryStatistics::of(attention, grads, block.head(r));
 #pragma unroll
-      for (int e = 0; e < 4; ++e) differentiate(attention, grads, head, scores[r][e], slopes[r][e]);
+      for (int e = 0; e < 4; ++e)
+        statistics.differentiate(attention.scale, scores[r][e], slopes[r][e]);
     }
     fill(shared.slopes, slopes);
     add_page(block, shared.slopes, block.mask(page), panels.columns, sums,
@@ -75,7 +51,7 @@ struct KeyShared {
 // One tile's chains for up to 32 keys of a page: the rows of a patch.
 class KeyChains {
  public:
-  __device__ KeyChains(const AttentionView& attention, const GradientsView& grads,
+  __device__ KeyChains(const AttentionView& attention, const AttentionGradientsView& grads,
                        const KeySpan& span, int slab)
       : attention_(attention), grads_(grads), span_(span), slab_(slab) {
     for (int i = 0; i < 8 * kHeadPatches; ++i) chain(i / 4, i % 4) = {};
@@ -110,10 +86,11 @@ class KeyChains {
     });
 #pragma unroll
     for (int e = 0; e < 4; ++e) {
-      const int64_t head = queries.head(first + least(patch_column() + e, count - 1));
+      const auto statistics = QueryStatistics::of(
+          attention_, grads_, queries.head(first + least(patch_column() + e, count - 1)));
 #pragma unroll
       for (int r = 0; r < 4; ++r)
-        differentiate(attention_, grads_, head, scores[r][e], slopes[r][e]);
+        statistics.differentiate(attention_.scale, scores[r][e], slopes[r][e]);
     }
     fill(shared.slopes, slopes);
     fill(shared.probabilities, scores);
@@ -160,13 +137,14 @@ class KeyChains {
   __device__ int coordinate(int i) const { return slab_ + i / 2 * kPatchColumns; }
 
   const AttentionView& attention_;
-  const GradientsView& grads_;
+  const AttentionGradientsView& grads_;
   const KeySpan& span_;
   int slab_;
 };
 
 __global__ void __launch_bounds__(kBlockThreads, 2)
-    key_gradient_kernel(JobTable<KeySpan> jobs, AttentionView attention, GradientsView grads) {
+    key_gradient_kernel(JobTable<KeySpan> jobs, AttentionView attention,
+                        AttentionGradientsView grads) {
   const auto [span, block] = jobs.find();
   const int64_t kv_heads = attention.cache.shape.kv_heads;
   const int64_t kv_head = block % kv_heads;
@@ -183,25 +161,20 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
 
 }  // namespace
 
-void CudaDevice::attend_backward(const Attention& attention, const AttentionGradients& grads) {
-  const AttentionCall call(attention);
-  const int64_t heads = attention.q.rows() * attention.cache.shape.heads;
-  const Array<float> means(heads);
-  const GradientsView view{grads.dy.data(), means.data(), grads.dq.data(), grads.dk.data(),
-                           grads.dv.data()};
-  launch(means_kernel, team_each(heads), call.view(), view, heads);
-  call.query_jobs().launch(query_gradient_kernel, kBlockThreads, sizeof(QueryShared), call.view(),
-                           view);
+void attend_backward_by_fma(const AttentionCall& call, std::span<const KeySpan> spans,
+                            const AttentionGradientsView& grads) {
+  call.query_jobs(kPatchRows)
+      .launch(query_gradient_kernel, kBlockThreads, sizeof(QueryShared), call.view(), grads);
 
   JobList<KeySpan> jobs;
-  for (const KeySpan& span : grads.spans) {
+  for (const KeySpan& span : spans) {
     for (int64_t i = 0; i * kPatchRows < span.positions.size(); ++i) {
       const Range part = piece(i, kPatchRows, span.positions.size());
       jobs.add({part.shifted(span.positions.begin), span.row + part.begin, span.tiles},
                call.blocks_per_job());
     }
   }
-  jobs.launch(key_gradient_kernel, kBlockThreads, sizeof(KeyShared), call.view(), view);
+  jobs.launch(key_gradient_kernel, kBlockThreads, sizeof(KeyShared), call.view(), grads);
 }
 
 }  // namespace zerodrift::gpu

@@ -1,0 +1,44 @@
+// What the kernels that multiply by packed weights have in common.
+#pragma once
+
+#include "kernels/cuda/tile_grid.h"
+
+namespace zerodrift::gpu {
+
+// out = in W^T + bias, or backwards out = in W. A block whose job has no rows does nothing.
+struct LinearJob {
+  const std::byte* in;  // [shape.rows, terms]: FP32, or for tensor cores a staged copy
+  const std::byte* weight;
+  const float* bias;
+  float* out;
+  TileGrid shape;
+  int64_t terms;
+};
+
+struct LinearMode {
+  bool backward = false;
+  bool onto = false;
+  Precision precision = Precision::kFloat32;
+};
+
+struct LinearKernel {
+  void (*entry)(JobTable<LinearJob>, LinearMode);
+  int threads;
+  size_t shared_bytes;
+  int tile_rows;
+  int (*tile_columns)(int64_t terms);
+};
+
+// The kernel that suits outputs of these shapes. The choice changes no bit.
+LinearKernel fma_linear_kernel(std::span<const TileGrid> shapes, WeightFormat format, bool backward,
+                               int multiprocessors);
+LinearKernel mma_linear_kernel(std::span<const TileGrid> shapes, bool backward,
+                               int multiprocessors);
+
+inline int64_t mean_rows(std::span<const TileGrid> shapes) {
+  int64_t rows = 0;
+  for (const TileGrid& shape : shapes) rows += shape.rows;
+  return ceil_div(rows, std::ssize(shapes));
+}
+
+}  // namespace zerodrift::gpu
