@@ -18,7 +18,8 @@ build = cmake --preset $(1) >/dev/null && cmake --build build/$(1) --target $(2)
 
 .NOTPARALLEL:
 .PHONY: build probe demo test test-cpp test-python check lint tidy format check-oracle check-asan \
-        check-tsan check-cuda check-install check-packaging check-aarch64 bench soak clean
+        check-tsan check-cuda check-install check-packaging check-aarch64 check-tensor-cores \
+        gpu-kit bench soak clean
 
 build: setup-build
 	$(call build,release,_engine)
@@ -67,6 +68,15 @@ check-asan check-tsan: check-%: setup-build
 
 check-cuda: setup-build
 	tools/check_cuda.sh
+
+gpu-kit: setup-build
+	tools/gpu_kit/make.sh
+
+check-tensor-cores: setup-build
+	@test -d "$(VECTORS)" || { echo "check-tensor-cores: set VECTORS to a folder of measured cases" >&2; exit 2; }
+	$(call build,release,zerodrift_tests)
+	ZERODRIFT_VECTORS="$(VECTORS)" build/release/tests/cpp/zerodrift_tests --gtest_brief=1 \
+	    --gtest_filter='MeasuredVectors.*:Mma.*'
 
 check-install: build
 	tools/check_install.sh

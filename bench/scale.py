@@ -69,6 +69,18 @@ def modes() -> None:
             )
 
 
+def replay() -> None:
+    """What it costs to emulate tensor cores."""
+    harness.table(["Model", "Arithmetic", "Step", "Portable steps"])
+    sides = {
+        name: {"dtype": "bfloat16", "arithmetic": name} for name in ("portable", "hopper", "ampere")
+    }
+    for shape in ("moe-s", "dense-135m"):
+        results = harness.race(3, [harness.ours(shape, options) for options in sides.values()])
+        for name, result in zip(sides, results, strict=True):
+            harness.row(shape, name, f"{result.seconds:.2f} s", f"{results[0].speedup(result):.1f}")
+
+
 def within_limit(name: str, shape: str, steps: int, options: dict[str, Any]) -> None:
     planned = plan(shape, options)
     (result,) = harness.race(steps, [harness.ours(shape, options)])
@@ -154,6 +166,7 @@ SECTIONS: dict[str, Callable[[], None]] = {
     "long": long_completions,
     "modes": modes,
     "ranks": ranks,
+    "replay": replay,
 }
 
 

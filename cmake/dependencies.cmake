@@ -40,9 +40,10 @@ else()
   fetch_headers(highway google/highway 1.0.3 .)
 endif()
 
-# Linking fmt spares most files the time to compile it, but a wheel must stand alone.
+# Linking fmt spares most files the time to compile it, but a wheel and the GPU kit must stand
+# alone.
 find_package(fmt 9 CONFIG QUIET)
-if(fmt_FOUND AND NOT SKBUILD AND NOT CMAKE_CROSSCOMPILING)
+if(fmt_FOUND AND NOT SKBUILD AND NOT ZERODRIFT_STANDALONE AND NOT CMAKE_CROSSCOMPILING)
   target_link_libraries(zerodrift_dependencies INTERFACE fmt::fmt)
   set(zerodrift_links_fmt ON)
 else()

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Builds the CUDA kernels for every architecture, with no GPU, and fails on a register spill or on
-# an instruction that the arithmetic contract forbids.
+# Builds the CUDA kernels for every architecture, with no GPU. It fails on a register spill, on an
+# instruction that the arithmetic contract forbids, and on a tensor-core kernel that uses none. It
+# also holds the test executor's fragments to CuTe's, and runs the kit as far as it goes.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -51,7 +52,7 @@ if "${bad[@]}" --maxrregcount=32 2>"$scratch/log" || ! grep -q spilled "$scratch
 fi
 
 cmake --preset cuda -DCMAKE_CUDA_FLAGS="${flags[*]}" >/dev/null
-cmake --build build/cuda --target zerodrift_gpu_tests bench_cuda
+tools/gpu_kit/make.sh
 
 kernels=0
 for source in src/kernels/cuda/*.cu; do
@@ -64,8 +65,37 @@ for source in src/kernels/cuda/*.cu; do
   done
 done
 
+nvidia=${XDG_CACHE_HOME:-$HOME/.cache}/zerodrift/nvidia
+if ! cmp -s tools/cuda-requirements.txt "$nvidia/installed.txt"; then
+  .venv/bin/python -m pip install --quiet --no-deps --no-compile --upgrade --target "$nvidia" \
+    --requirement tools/cuda-requirements.txt
+  cp tools/cuda-requirements.txt "$nvidia/installed.txt"
+fi
+
+# A kernel has HMMA if, and only if, its name says so.
+for object in build/cuda/CMakeFiles/zerodrift.dir/src/kernels/cuda/{mma_*,decode_*,fma_linear}.cu.o; do
+  PATH=$nvidia/nvidia/cu13/bin:$PATH cuobjdump --dump-sass "$object"
+done | awk '
+  function judge() {
+    if (name != "" && (count > 0) != (name ~ /mma_.*kernel|MmaEngine/)) { print name; wrong = 1 }
+    with_hmma += count > 0
+  }
+  /Function :/ { judge(); name = $3; count = 0 }
+  /HMMA\.16816\.F32\.BF16/ { ++count }
+  END {
+    judge()
+    print "check_cuda: HMMA is in " with_hmma " compiled kernels"
+    exit wrong || with_hmma == 0
+  }' || fail "HMMA is not where it should be"
+
+nvcc -std=c++20 -w -Itests/cpp -isystem "$nvidia/cutlass_library/source/include" \
+  tests/cpp/cuda/cute_layouts.cc -o "$scratch/cute_layouts"
+"$scratch/cute_layouts"
+
 if ! command -v nvidia-smi >/dev/null; then
-  message=$(build/cuda/bench_cuda 2>&1) && fail "the benchmark ran without a GPU"
-  [[ $message == "device is 'cuda', but "* ]] || fail "without a GPU it said: $message"
+  env -i PATH=/usr/bin:/bin build/gpu-kit/run.sh "$scratch/log" >/dev/null && fail "the kit passed without a GPU"
+  grep -q '^passed: pinned digests' "$scratch/log" || fail "the kit's CPU part failed: $(cat "$scratch/log")"
+  grep -A1 '^=== a step' "$scratch/log" | grep -q "^device is 'cuda', but " ||
+    fail "without a GPU the kit did not go on and say why: $(cat "$scratch/log")"
 fi
 echo "check_cuda: $kernels kernels for sm_80, sm_89 and sm_90, with no spill and no forbidden instruction"

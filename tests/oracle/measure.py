@@ -32,9 +32,18 @@ MARIN_MODEL = Variant(
 )
 
 
-def trials(variant, options, dtypes, draw_weights=random_weights):
-    """For each seed: the FP64 update, and by dtype the engine's and PyTorch's."""
-    references = {name: Reference(variant.config, name) for name in ("float64", *dtypes)}
+PROFILES = ("hopper", "ampere")
+
+
+def engine_options(mode):
+    """A mode is a dtype, or a tensor-core arithmetic, whose yardstick is autocast too."""
+    return {"dtype": "bfloat16", "arithmetic": mode} if mode in PROFILES else {"dtype": mode}
+
+
+def trials(variant, options, modes, draw_weights=random_weights):
+    """For each seed: the FP64 update, the engine's by mode, and PyTorch's by dtype."""
+    dtypes = {engine_options(mode)["dtype"] for mode in modes}
+    references = {name: Reference(variant.config, name) for name in ("float64", *sorted(dtypes))}
     with tempfile.TemporaryDirectory() as folder:
         for seed in range(SEEDS):
             weights, groups = draw_weights(variant, seed), random_groups(variant, seed)
@@ -44,19 +53,20 @@ def trials(variant, options, dtypes, draw_weights=random_weights):
             add_stale_logprobs(groups, references["float64"].logprobs(groups), seed)
             theirs = {name: model.update(options, groups) for name, model in references.items()}
             ours = {
-                dtype: engine_update(folder, variant.config, options | {"dtype": dtype}, groups)
-                for dtype in dtypes
+                mode: engine_update(folder, variant.config, options | engine_options(mode), groups)
+                for mode in modes
             }
             yield theirs["float64"], ours, theirs
 
 
-def errors_by_seed(variant, dtypes=("float32",), **options):
-    """By dtype and quantity, RMS errors: a row for each seed, of ours and PyTorch's."""
-    errors = {dtype: {quantity: [] for quantity in QUANTITIES} for dtype in dtypes}
-    for exact, ours, theirs in trials(variant, OPTIONS | options, dtypes):
-        for dtype, quantity in itertools.product(dtypes, QUANTITIES):
-            values = np.stack([side[dtype].flat(quantity) for side in (ours, theirs)], axis=1)
-            errors[dtype][quantity].append(rms(values - exact.flat(quantity)[:, None]))
+def errors_by_seed(variant, modes=("float32",), **options):
+    """By mode and quantity, RMS errors: a row for each seed, of ours and PyTorch's."""
+    errors = {mode: {quantity: [] for quantity in QUANTITIES} for mode in modes}
+    for exact, ours, theirs in trials(variant, OPTIONS | options, modes):
+        for mode, quantity in itertools.product(modes, QUANTITIES):
+            sides = (ours[mode], theirs[engine_options(mode)["dtype"]])
+            values = np.stack([side.flat(quantity) for side in sides], axis=1)
+            errors[mode][quantity].append(rms(values - exact.flat(quantity)[:, None]))
     return errors
 
 

@@ -5,7 +5,7 @@ PYTHONPATH=python:tests/python ~/.cache/zerodrift/oracle/bin/python tests/oracle
 
 import numpy as np
 import torch
-from measure import MARIN_FIGURES, QUANTITIES, errors_by_seed, marin_errors, median, rms
+from measure import MARIN_FIGURES, PROFILES, QUANTITIES, errors_by_seed, marin_errors, median, rms
 from tiny_models import grug_tiny
 from tiny_models.updates import MARIN_OPTIONS, engine_update
 from tiny_models.variants import VARIANTS
@@ -25,11 +25,22 @@ def start_table(*headings):
 
 def print_architectures():
     start_table("Tiny model", *HEADINGS, "BF16 log-probs", "BF16 gradients")
+    by_model = []
     for label, variant in VARIANTS.items():
-        errors = errors_by_seed(variant, ("float32", "bfloat16"))
+        errors = errors_by_seed(variant, ("float32", "bfloat16", *PROFILES))
+        by_model.append(errors)
         pairs = [rms(errors["float32"][quantity]) for quantity in QUANTITIES]
         pairs += [median(errors["bfloat16"][name]) for name in ("logprobs", "gradients")]
         print_row(f"`{label}`", *(f"{ours:.1e} ({ours / theirs:.2f})" for ours, theirs in pairs))
+
+    start_table("Arithmetic", *HEADINGS, "Worst model's log-probs", "Worst model's gradients")
+    for mode in ("bfloat16", *PROFILES):
+        pairs = [rms([row for one in by_model for row in one[mode][name]]) for name in QUANTITIES]
+        for name in ("logprobs", "gradients"):
+            medians = (median(one[mode][name]) for one in by_model)
+            pairs.append(max(medians, key=lambda pair: pair[0] / pair[1]))
+        label = mode if mode in PROFILES else "portable"
+        print_row(f"`{label}`", *(f"{ours / theirs:.2f}" for ours, theirs in pairs))
 
 
 def print_snowball():

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 import pytest
-from measure import MARIN_FIGURES, QUANTITIES, errors_by_seed, marin_errors, median, rms
+from measure import MARIN_FIGURES, PROFILES, QUANTITIES, errors_by_seed, marin_errors, median, rms
 from record import record
 from reference import Reference
 from safetensors.numpy import load_file
@@ -19,7 +19,7 @@ from tiny_models.variants import VARIANTS
 
 @functools.cache
 def errors_of(name):
-    return errors_by_seed(VARIANTS[name], ("float32", "bfloat16"))
+    return errors_by_seed(VARIANTS[name], ("float32", "bfloat16", *PROFILES))
 
 
 def assert_within_twice_pytorchs(errors, statistic, ceiling):
@@ -37,17 +37,19 @@ def test_float32_errors_are_within_twice_pytorchs(name):
 # In BF16 either side now and then picks another expert, or clips another token, than FP64 does,
 # and one such seed decides the RMS of twenty. So each model answers for its median seed, and all
 # together for the RMS. The loss and the step follow from these two, and are too noisy for a median.
+@pytest.mark.parametrize("mode", ["bfloat16", *PROFILES])
 @pytest.mark.parametrize("name", VARIANTS)
-def test_typical_bfloat16_errors_are_within_twice_those_of_autocast(name):
-    exact, rounded = errors_of(name).values()
+def test_typical_bfloat16_errors_are_within_twice_those_of_autocast(name, mode):
+    exact, rounded = errors_of(name)["float32"], errors_of(name)[mode]
     causes = {quantity: rounded[quantity] for quantity in ("logprobs", "gradients")}
     assert_within_twice_pytorchs(causes, median, ceiling=0.05)
     assert median(rounded["logprobs"])[0] > 100 * median(exact["logprobs"])[0]
 
 
-def test_bfloat16_errors_over_all_models_are_within_twice_those_of_autocast():
+@pytest.mark.parametrize("mode", ["bfloat16", *PROFILES])
+def test_bfloat16_errors_over_all_models_are_within_twice_those_of_autocast(mode):
     pooled = {
-        quantity: [row for name in VARIANTS for row in errors_of(name)["bfloat16"][quantity]]
+        quantity: [row for name in VARIANTS for row in errors_of(name)[mode][quantity]]
         for quantity in QUANTITIES
     }
     assert_within_twice_pytorchs(pooled, rms, ceiling=0.05)

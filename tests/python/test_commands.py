@@ -42,6 +42,19 @@ def test_the_demo_learns_and_ends_on_the_same_weights_everywhere(cli):
     assert done.out.split()[-1] == DEMO_DIGEST
 
 
+@pytest.mark.parametrize(
+    ("arithmetic", "expected"),
+    [
+        ("hopper", "b519cf42222cb22886da5087825456e8"),
+        ("ampere", "968d1d4ef9033c2dbdd4cfcdab2fbeb5"),
+    ],
+)
+def test_the_demo_learns_on_emulated_tensor_cores(cli, arithmetic, expected):
+    done = cli("demo", "--dtype", "bfloat16", "--arithmetic", arithmetic)
+    assert float(re.findall(r"([\d.]+)%", done.out)[1]) >= 90
+    assert done.out.split()[-1] == expected
+
+
 def test_flags_yaml_and_python_give_one_run(
     train, cli, make_trainer, model, dataset_file, tmp_path
 ):

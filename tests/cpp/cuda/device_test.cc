@@ -3,50 +3,42 @@
 #include <gtest/gtest.h>
 
 #include "cuda/gpu_cases.h"
-#include "support/folder.h"
+#include "cuda/gpu_runs.h"
 #include "support/models.h"
 #include "support/rig.h"
 
 namespace zerodrift::test {
 namespace {
 
-class CudaKernel : public testing::TestWithParam<size_t> {};
+// The index of a case, and whether it runs on tensor cores.
+class CudaKernel : public testing::TestWithParam<std::pair<size_t, bool>> {
+ public:
+  static std::vector<ParamType> all() {
+    std::vector<ParamType> cases;
+    for (size_t i = 0; i < gpu_cases().size(); ++i) {
+      cases.emplace_back(i, false);
+      if (gpu_cases()[i].multiplies) cases.emplace_back(i, true);
+    }
+    return cases;
+  }
+};
 
 TEST_P(CudaKernel, GivesTheReferenceBits) {
-  EXPECT_EQ(difference_on_cuda(gpu_cases()[GetParam()], Arithmetic::kPortable), "");
+  const auto [index, native] = GetParam();
+  EXPECT_EQ(
+      difference_on_cuda(gpu_cases()[index], native ? native_arithmetic() : Arithmetic::kPortable),
+      "");
 }
 
-TEST_P(CudaKernel, GivesTheReferenceBitsOnTensorCores) {
-  const OpCase& op = gpu_cases()[GetParam()];
-  if (op.multiplies) {
-    EXPECT_EQ(difference_on_cuda(op, native_arithmetic()), "");
-  }
+INSTANTIATE_TEST_SUITE_P(Table, CudaKernel, testing::ValuesIn(CudaKernel::all()),
+                         [](const auto& one) {
+                           return fmt::format("{}{}", gpu_cases()[one.param.first].name,
+                                              one.param.second ? "_native" : "");
+                         });
+
+TEST(CudaRun, TrainsSnowballToTheCpuDigest) {
+  expect_cpu_digest(tiny_model("grug_moe"), tiny_options());
 }
-
-INSTANTIATE_TEST_SUITE_P(Table, CudaKernel, testing::Range(size_t{0}, gpu_cases().size()),
-                         [](const auto& one) { return gpu_cases()[one.param].name; });
-
-// Trains, and checks that the weights moved.
-std::string trained_digest(const std::string& architecture, Options options,
-                           const std::string& device) {
-  const TempFolder folder;
-  options.device = device;
-  options.output_dir = folder / "run";
-  const bool supervised = options.loss_type == "nll";
-  Trainer trainer(tiny_model(architecture), options, supervised ? tiny_examples() : tiny_dataset());
-  const std::string initial = trainer.policy().weights_digest();
-  const Outcome outcome = trainer.train(supervised ? Callbacks() : Callbacks{tiny_reward});
-  EXPECT_EQ(outcome.step, options.max_steps);
-  EXPECT_NE(outcome.weights_digest, initial);
-  return outcome.weights_digest;
-}
-
-void expect_cpu_digest(const std::string& architecture, const Options& options) {
-  EXPECT_EQ(trained_digest(architecture, options, "cuda"),
-            trained_digest(architecture, options, "cpu"));
-}
-
-TEST(CudaRun, TrainsSnowballToTheCpuDigest) { expect_cpu_digest("grug_moe", tiny_options()); }
 
 TEST(CudaRun, TrainsSnowballToTheCpuDigestInBfloat16WithSplitGroups) {
   Options options = tiny_options();
@@ -54,7 +46,24 @@ TEST(CudaRun, TrainsSnowballToTheCpuDigestInBfloat16WithSplitGroups) {
   options.top_p = 0.9;
   options.micro_batch_tokens = 32;
   options.gradient_checkpointing = true;
-  expect_cpu_digest("grug_moe", options);
+  expect_cpu_digest(tiny_model("grug_moe"), options);
+}
+
+// Its heads are wide enough for the decoding kernel.
+TEST(CudaRun, TrainsSnowballOnTensorCoresToTheEmulatorsDigest) {
+  Options options = in_mode(tiny_options(), "native");
+  options.max_steps = 2;
+  options.max_completion_length = 6;
+  options.micro_batch_tokens = 64;
+  expect_cpu_digest(tiny_model("grug_moe", R"({"head_dim": 8, "num_hidden_layers": 2})"), options);
+}
+
+TEST(CudaRun, TrainsAdaptersOnTensorCoresToTheEmulatorsDigest) {
+  Options options = in_mode(with_adapters(tiny_options()), "native");
+  options.max_steps = 2;
+  options.prompts_per_step = 1;
+  options.max_completion_length = 4;
+  expect_cpu_digest(tiny_model("gpt_oss"), options);
 }
 
 TEST(CudaRun, TrainsBiasesAndASoftmaxRouterToTheCpuDigest) {
@@ -62,7 +71,7 @@ TEST(CudaRun, TrainsBiasesAndASoftmaxRouterToTheCpuDigest) {
   options.max_steps = 2;
   options.beta = 0.1;
   options.router_aux_loss_coef = 0.01;
-  expect_cpu_digest("qwen2_moe", options);
+  expect_cpu_digest(tiny_model("qwen2_moe"), options);
 }
 
 TEST(CudaRun, TrainsOnSplitPacksOfExamplesToTheCpuDigest) {
@@ -71,7 +80,7 @@ TEST(CudaRun, TrainsOnSplitPacksOfExamplesToTheCpuDigest) {
   options.pack_tokens = 48;
   options.micro_batch_tokens = 32;
   options.router_aux_loss_coef = 0.01;
-  expect_cpu_digest("qwen3_moe", options);
+  expect_cpu_digest(tiny_model("qwen3_moe"), options);
 }
 
 class CudaFamily : public testing::TestWithParam<std::tuple<const char*, const char*>> {};
@@ -79,16 +88,16 @@ class CudaFamily : public testing::TestWithParam<std::tuple<const char*, const c
 TEST_P(CudaFamily, TrainsToTheCpuDigestWithSplitGroups) {
   Options options = tiny_options();
   options.max_steps = 1;
-  options.dtype = std::get<1>(GetParam());
+  options = in_mode(options, std::get<1>(GetParam()));
   options.micro_batch_tokens = 32;
-  expect_cpu_digest(std::get<0>(GetParam()), options);
+  expect_cpu_digest(tiny_model(std::get<0>(GetParam())), options);
 }
 
 INSTANTIATE_TEST_SUITE_P(
     Own, CudaFamily,
     testing::Combine(testing::Values("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "gpt_oss",
                                      "glm4_moe", "deepseek_v3", "glm4_moe_lite", "gemma3_text"),
-                     testing::Values("float32", "bfloat16")),
+                     testing::Values("float32", "bfloat16", "native")),
     [](const auto& one) {
       return fmt::format("{}_{}", std::get<0>(one.param), std::get<1>(one.param));
     });

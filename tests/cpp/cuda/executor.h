@@ -36,6 +36,7 @@ struct Settings {
   int64_t memory_bytes = int64_t{4} << 30;
   // Those of the GPU that it plays. kPortable stands for an unknown one.
   Arithmetic tensor_cores = Arithmetic::kHopper;
+  bool computes = true;     // without it, no kernel runs and memory holds zeros
   int multiprocessors = 4;  // so few that small matrices reach the large tiles
 };
 

@@ -28,6 +28,7 @@ const Signature& signature_of(const gpu::Launch& launch) {
 }
 
 void execute(const gpu::Launch& launch) {
+  if (!test::executor::settings.computes) return;
   const auto call = signature_of(launch).call;
   test::executor::run(launch.grid, [&] { call(launch.kernel, launch.arguments); });
 }
@@ -59,7 +60,7 @@ int64_t free_bytes() { return test::executor::settings.memory_bytes; }
 void* allocate(int64_t bytes) {
   count(&Counts::allocations);
   auto* address = new unsigned char[bytes];
-  std::fill_n(address, bytes, 0xFF);
+  std::fill_n(address, bytes, test::executor::settings.computes ? 0xFF : 0);
   return address;
 }
 

@@ -35,19 +35,19 @@ std::string expect_same_bits(const Path& model, const Change& change,
 class RanksMatchOneProcess : public testing::TestWithParam<std::tuple<const char*, const char*>> {
  protected:
   static Path model() { return tiny_model(std::get<0>(GetParam())); }
-  static void set_dtype(Job& job) { job.options.dtype = std::get<1>(GetParam()); }
+  static void set_mode(Job& job) { job.options = in_mode(job.options, std::get<1>(GetParam())); }
 };
 
 TEST_P(RanksMatchOneProcess, WhenAllSampleAndLearn) {
   // Four ranks are more than the three prompts.
-  expect_same_bits(model(), set_dtype, {{2}, {3}, {4}, {2, 2}, {4, 2}, {4, 4}, {4, 2, 0, 4}});
+  expect_same_bits(model(), set_mode, {{2}, {3}, {4}, {2, 2}, {4, 2}, {4, 4}, {4, 2, 0, 4}});
 }
 
 TEST_P(RanksMatchOneProcess, WithSeparateSamplers) {
   for (const int64_t ahead : {0, 1}) {
     SCOPED_TRACE(ahead);
     const auto change = [&](Job& job) {
-      set_dtype(job);
+      set_mode(job);
       job.options.max_steps = 2 + ahead;
       job.options.rollout_ahead = ahead;
     };
@@ -57,7 +57,7 @@ TEST_P(RanksMatchOneProcess, WithSeparateSamplers) {
 
 TEST_P(RanksMatchOneProcess, WhenSavedOnFourAndResumedOnOneOrThree) {
   Job whole(tiny_options(), model());
-  set_dtype(whole);
+  set_mode(whole);
   whole.options.beta = 0.1;
   whole.options.rollout_ahead = 1;
   whole.train();
@@ -73,17 +73,21 @@ TEST_P(RanksMatchOneProcess, WhenSavedOnFourAndResumedOnOneOrThree) {
 
 INSTANTIATE_TEST_SUITE_P(Models, RanksMatchOneProcess,
                          testing::Combine(testing::Values("grug_moe", "llama"),
-                                          testing::Values("float32", "bfloat16")));
+                                          testing::ValuesIn(kModes)));
 
 TEST(RanksMatch, WithGroupsSplitAcrossChunksAndChains) {
-  expect_same_bits(tiny_model("grug_moe", R"({"num_experts": 3})"), [](Job& job) {
-    job.dataset = tiny_dataset({300, 2, 70});
-    job.options.num_generations = 5;
-    job.options.max_steps = 1;
-    job.options.micro_batch_tokens = 64;
-    job.options.gradient_checkpointing = true;
-    job.options.max_running_sequences = 2;
-  });
+  for (const char* mode : {"float32", "hopper", "ampere"}) {
+    SCOPED_TRACE(mode);
+    expect_same_bits(tiny_model("grug_moe", R"({"num_experts": 3})"), [&](Job& job) {
+      job.options = in_mode(job.options, mode);
+      job.dataset = tiny_dataset({300, 2, 70});
+      job.options.num_generations = 5;
+      job.options.max_steps = 1;
+      job.options.micro_batch_tokens = 64;
+      job.options.gradient_checkpointing = true;
+      job.options.max_running_sequences = 2;
+    });
+  }
 }
 
 TEST(RanksMatch, WithKlAndBalanceLossOnATiedMixture) {

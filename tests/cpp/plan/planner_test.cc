@@ -70,6 +70,7 @@ TEST(Plan, BoundsTheMeasuredPeakWithinATenthOverModelsLengthsAndLimits) {
     options.num_generations = dice.between(2, 5);
     options.max_completion_length = dice.pick({1, 8, 33, 70});
     options.dtype = dice.pick({"float32", "bfloat16"});
+    if (options.dtype == "bfloat16" && seed % 5 < 2) options.arithmetic = "hopper";
     options.beta = dice.pick({0.0, 0.0, 0.1});
     options.sync_ref_model = options.beta != 0 && seed % 2 == 0;
     options.ref_model_sync_steps = 1;

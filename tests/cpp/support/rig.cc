@@ -31,6 +31,13 @@ Options with_adapters(Options options, bool adapted) {
   return options;
 }
 
+Options in_mode(Options options, const std::string& mode) {
+  const bool is_dtype = mode == "float32" || mode == "bfloat16";
+  options.dtype = is_dtype ? mode : "bfloat16";
+  options.arithmetic = is_dtype ? "portable" : mode;
+  return options;
+}
+
 Dataset tiny_dataset(const std::vector<int64_t>& lengths) {
   Dice dice(7);
   Dataset dataset;
@@ -74,7 +81,7 @@ Scores tiny_reward(const Rollout& rollout, int64_t /*step*/) {
 
 Rig::Rig(const Path& folder, Options given, std::shared_ptr<Device> chosen)
     : options(std::move(given)),
-      device(std::move(chosen)),
+      device(chosen ? std::move(chosen) : make_device("cpu", 1, arithmetic_of(options.arithmetic))),
       model(read_model(folder, options)),
       store(device, model, folder, precision_of(options.dtype), true) {}
 

@@ -1,6 +1,7 @@
 // The engine below its public interface, where a test chooses the device and how work is cut up.
 #pragma once
 
+#include <array>
 #include <memory>
 #include <string>
 #include <vector>
@@ -15,6 +16,10 @@ namespace zerodrift::test {
 Options tiny_options();
 // With adapters on every projection, if `adapted`. Their scale is no power of two, so it rounds.
 Options with_adapters(Options options, bool adapted = true);
+
+// A dtype in the portable arithmetic, or a tensor-core arithmetic in BF16.
+inline constexpr std::array kModes = {"float32", "bfloat16", "hopper", "ampere"};
+Options in_mode(Options options, const std::string& mode);
 
 // Random prompts. The default lengths end short of, on and past the edges of tiles and pages.
 Dataset tiny_dataset(const std::vector<int64_t>& lengths = {5, 70, 33, 1, 64, 12});
@@ -52,8 +57,9 @@ struct Learned {
 // A model loaded for training.
 class Rig {
  public:
+  // With no device chosen, it has the CPU and one thread.
   explicit Rig(const Path& folder, Options given = tiny_options(),
-               std::shared_ptr<Device> chosen = make_device("cpu", 1));
+               std::shared_ptr<Device> chosen = nullptr);
 
   SampledGroups sample_trajectories(const std::vector<Tokens>& prompts, int64_t batch = 0) const;
   Rollout sample(const std::vector<Tokens>& prompts, int64_t batch = 0) const;

@@ -14,7 +14,7 @@ namespace {
 
 struct Experiment {
   Trace run(const WorkLimits& limits, const std::string& device = "cpu", int threads = 1) const {
-    Rig rig(model, options, make_device(device, threads));
+    Rig rig(model, options, make_device(device, threads, arithmetic_of(options.arithmetic)));
     rig.limits = limits;
     return rig.train(dataset);
   }
@@ -46,14 +46,22 @@ WorkLimits with(int64_t WorkLimits::* limit, int64_t value) {
   return limits;
 }
 
+// An architecture, a mode, and whether it has adapters.
+using Variant = std::tuple<const char*, const char*, bool>;
+
+std::string variant_name(const testing::TestParamInfo<Variant>& one) {
+  const auto [architecture, mode, adapted] = one.param;
+  return fmt::format("{}_{}{}", architecture, mode, adapted ? "_lora" : "");
+}
+
 // A MoE, a tied dense model and a hybrid. Groups have more rows and more tokens than a chain of
 // 256.
-class Layout : public testing::TestWithParam<std::tuple<const char*, bool>> {
+class Layout : public testing::TestWithParam<Variant> {
  protected:
   static Experiment experiment() {
-    const auto [architecture, adapted] = GetParam();
+    const auto [architecture, mode, adapted] = GetParam();
     Experiment e{tiny_model(architecture, R"({"num_hidden_layers": 3, "eos_token_id": 3})"),
-                 with_adapters(tiny_options(), adapted)};
+                 in_mode(with_adapters(tiny_options(), adapted), mode)};
     e.options.num_generations = 9;
     e.options.max_completion_length = 70;
     e.options.max_steps = 2;
@@ -164,18 +172,18 @@ TEST_P(Layout, PacksOfGroupsHaveOneAnswerOfTheirOwn) {
 
 INSTANTIATE_TEST_SUITE_P(Models, Layout,
                          testing::Combine(testing::Values("qwen3_moe", "llama", "qwen3_5_moe_text"),
-                                          testing::Bool()),
-                         [](const auto& one) {
-                           return fmt::format("{}{}", std::get<0>(one.param),
-                                              std::get<1>(one.param) ? "_lora" : "");
-                         });
+                                          testing::Values("float32"), testing::Bool()),
+                         variant_name);
+INSTANTIATE_TEST_SUITE_P(TensorCores, Layout,
+                         testing::Values(Variant{"qwen3_moe", "hopper", false},
+                                         Variant{"llama", "ampere", false}),
+                         variant_name);
 
-class Architecture : public testing::TestWithParam<std::tuple<const char*, const char*, bool>> {};
+class Architecture : public testing::TestWithParam<Variant> {};
 
 TEST_P(Architecture, HasZeroDriftAndOneAnswerPastItsWindow) {
-  const auto [architecture, dtype, adapted] = GetParam();
-  Experiment e{tiny_model(architecture), with_adapters(tiny_options(), adapted)};
-  e.options.dtype = dtype;
+  const auto [architecture, mode, adapted] = GetParam();
+  Experiment e{tiny_model(architecture), in_mode(with_adapters(tiny_options(), adapted), mode)};
   e.options.max_steps = 2;
   e.options.max_completion_length = 36;
   e.dataset = tiny_dataset({5, 66, 33, 12});
@@ -188,17 +196,14 @@ TEST_P(Architecture, HasZeroDriftAndOneAnswerPastItsWindow) {
   EXPECT_GT(split.work.splits_in_prompts, 0);
   EXPECT_GT(split.work.splits_in_completions, 0);
   expect_same(whole, split);
-  expect_same(whole, e.run(kRoomy, "reference"));
+  // The reference's tensor cores are slow, and the op table and Layout hold the CPU's to them.
+  if (e.options.arithmetic == "portable") expect_same(whole, e.run(kRoomy, "reference"));
 }
 
 INSTANTIATE_TEST_SUITE_P(All, Architecture,
                          testing::Combine(testing::ValuesIn(kArchitectures),
-                                          testing::Values("float32", "bfloat16"), testing::Bool()),
-                         [](const auto& one) {
-                           return fmt::format("{}_{}{}", std::get<0>(one.param),
-                                              std::get<1>(one.param),
-                                              std::get<2>(one.param) ? "_lora" : "");
-                         });
+                                          testing::ValuesIn(kModes), testing::Bool()),
+                         variant_name);
 
 Path random_model(Dice& dice, const std::string& architecture) {
   const int64_t kv_heads = dice.between(1, 3);
@@ -280,7 +285,8 @@ TEST(RandomShapes, HaveZeroDriftAndOneAnswer) {
     Dice dice(seed);
     const std::string architecture = kArchitectures[seed % kArchitectures.size()];
     const Path model = random_model(dice, architecture);
-    const Options options = random_options(dice, has_balance_loss(architecture));
+    Options options = random_options(dice, has_balance_loss(architecture));
+    if (options.dtype == "bfloat16") options = in_mode(options, kModes[1 + seed % 5 % 3]);
     const Experiment e{
         model,
         seed < 4 * kFamilies ? with_adapters(options, seed >= 3 * kFamilies)

@@ -12,7 +12,8 @@ static_assert(kNumericsVersion == 1);
 
 void expect_digest(const Path& model, const Options& options, const std::string& digest) {
   for (const char* device : {"cpu", "reference"}) {
-    EXPECT_EQ(Rig(model, options, make_device(device, 2)).train().digests.back(), digest) << device;
+    Rig rig(model, options, make_device(device, 2, arithmetic_of(options.arithmetic)));
+    EXPECT_EQ(rig.train().digests.back(), digest) << device;
   }
 }
 
@@ -39,6 +40,15 @@ TEST(Pinned, SnowballInBfloat16) {
   options.loss_type = "grpo";
   options.weight_decay_all = true;
   expect_digest(tiny_model("grug_moe"), options, "30d89b09d5b2a66e38197a78151455d8");
+}
+
+TEST(Pinned, TensorCores) {
+  Options options = tiny_options();
+  options.max_steps = 2;
+  expect_digest(tiny_model("grug_moe"), in_mode(options, "hopper"),
+                "c1de85734fd547c0db24da5c5d6dceab");
+  expect_digest(tiny_model("grug_moe"), in_mode(options, "ampere"),
+                "e7f13080eeb446bc4458a7c00e6cbfaf");
 }
 
 TEST(Pinned, RecurrentLayersInBothDtypes) {

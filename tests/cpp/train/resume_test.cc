@@ -25,11 +25,13 @@ struct Schedule {
   void (*apply)(Options&);
 };
 
-const std::array<Schedule, 7> kSchedules = {{
+const std::array<Schedule, 9> kSchedules = {{
     {"Synchronous", [](Options&) {}},
     {"ReusedBatches", [](Options& o) { o.rollout_interval = 3; }},
     {"SampledAhead", [](Options& o) { o.rollout_ahead = 2; }},
     {"KlInBfloat16", [](Options& o) { std::tie(o.beta, o.dtype) = std::pair(0.5, "bfloat16"); }},
+    {"Hopper", [](Options& o) { o = in_mode(o, "hopper"); }},
+    {"Ampere", [](Options& o) { o = in_mode(o, "ampere"); }},
     {"Adapters", [](Options& o) { o = with_adapters(o); }},
     {"AdaptersAheadWithKlInBfloat16",
      [](Options& o) {
