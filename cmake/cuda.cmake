@@ -28,7 +28,9 @@ set(cuda_options
     # Kernels call constexpr functions, ours and the standard library's.
     --expt-relaxed-constexpr
     # fmt 9 takes nvcc for a compiler without constexpr, and then fails to compile as C++20.
-    -DFMT_USE_CONSTEXPR=1)
+    -DFMT_USE_CONSTEXPR=1
+    # It also has overloads for long double, which no kernel calls.
+    -diag-suppress=20208)
 # One PTX serves all three architectures, and ships for the drivers of later ones to compile.
 foreach(code sm_80 sm_89 sm_90 compute_80)
   list(APPEND cuda_options -gencode=arch=compute_80,code=${code})

@@ -46,7 +46,7 @@ struct FmaEngine {
     const int first = warp_lane() / kTeam * 4;
     if (column >= right.cols) return;
     Quad chains[4] = {};
-#pragma unroll 16
+#pragma unroll 8
     for (int k = right.begin; k < right.end; ++k) {
       const Quad b = widen(read_raw(right.data + k * right.pitch + column));
 #pragma unroll

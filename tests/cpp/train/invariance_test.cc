@@ -62,7 +62,7 @@ class Layout : public testing::TestWithParam<Variant> {
     const auto [architecture, mode, adapted] = GetParam();
     Experiment e{tiny_model(architecture, R"({"num_hidden_layers": 3, "eos_token_id": 3})"),
                  in_mode(with_adapters(tiny_options(), adapted), mode)};
-    e.options.num_generations = 9;
+    e.options.num_generations = e.options.arithmetic == "portable" ? 9 : 10;
     e.options.max_completion_length = 70;
     e.options.max_steps = 2;
     e.dataset = tiny_dataset({70, 33, 1, 64});
