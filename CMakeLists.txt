@@ -59,7 +59,7 @@ if(ZERODRIFT_UNITY)
   merge_folders(engine_sources hot_units ${PROJECT_SOURCE_DIR}/src "base|tensor|kernels|comm")
   # The rest only hands work to the kernels, and -O1 compiles it in much less time.
   merge_folders(engine_sources cold_units ${PROJECT_SOURCE_DIR}/src
-                "io|sequence|model|policy" "autograd|ops|generate|learn|plan" "executor"
+                "io|sequence|model|policy" "autograd|ops|generate|learn|plan" "serve|executor"
                 "sources|train|api" "reward")
   set_source_files_properties(${cold_units} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
   if(ZERODRIFT_SANITIZE MATCHES address)

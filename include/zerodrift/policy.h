@@ -64,6 +64,7 @@ class Policy {
 
  private:
   friend class Trainer;
+  friend struct Engine;
   struct State;
   explicit Policy(std::shared_ptr<State> state);
 

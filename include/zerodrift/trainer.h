@@ -15,6 +15,8 @@
 
 namespace zerodrift {
 
+class Agent;
+
 struct Dataset {
   std::vector<Tokens> prompts;  // a Group's `row` indexes these
   // Stands for whatever else of the data decides the result. A resume refuses a change in it.
@@ -28,6 +30,8 @@ struct Dataset {
   std::vector<Example> examples;
   // Makes each completion an episode. Under mpirun every rank gives one, and rank 0's is called.
   std::shared_ptr<Environment> environment;
+  // For the Python package, which serves the policy to a harness. It is no part of this interface.
+  std::shared_ptr<Agent> agent;
 };
 
 // If a callback throws, the run saves a checkpoint and throws the same exception, or for a

@@ -109,6 +109,44 @@ class Environment(Protocol):
     def step(self, turns: Sequence[tuple[int, list[int], int]], reply: Reply) -> None:
         """Each turn is an episode, its new ids and its room, and needs one reply in time."""
 
+class Agent(Protocol):
+    """See src/serve/agent.h. The engine calls it from a thread of its own."""
+
+    def play(self, starts: Sequence[tuple[int, int]], cancelled: Callable[[], bool]) -> list[str]:
+        """Each start is a row, and an episode for `ServiceClient.submit`. Returns transcripts."""
+
+class Spellings:
+    """The bytes of each token, by which stop strings are matched."""
+
+    def __init__(self, by_token: Sequence[bytes], /) -> None: ...
+
+class ServiceClient:
+    """See src/serve/service.h. The policy needs the option `serve_port`, or an agent."""
+
+    def __init__(self, policy: Policy, /) -> None: ...
+    @property
+    def max_model_len(self) -> int: ...
+    def choices(self) -> int:
+        """Those that wait or run, of all clients."""
+    def submit(
+        self,
+        prompts: Sequence[Sequence[int]],
+        options: Mapping[str, Any],
+        stop_tokens: Sequence[int],
+        stop_strings: Sequence[str],
+        spellings: Spellings,
+        alternatives: int,
+        streams: bool,
+        episode: int | None,
+    ) -> int:
+        """Returns the job's number. `stop_tokens` hold even under `ignore_eos`."""
+    def abort(self, job: int, /) -> None: ...
+    def take(self, milliseconds: int, /) -> list[tuple[Any, ...]]:
+        """Waits that long for outputs: a job, and the fields of `serving.sampler.Output`.
+
+        `finish` is "", "stop_token", "stop_string", "length" or "error".
+        """
+
 class Policy:
     """A model and its current version. Every method may be called from any thread."""
 
@@ -125,6 +163,11 @@ class Policy:
         environment: Environment | None = None,
     ) -> Rollout:
         """Prompt i draws from the random stream of row `first_row + i`."""
+    def play(
+        self, agent: Agent, rows: Sequence[int], options: Mapping[str, Any], first_row: int
+    ) -> Rollout: ...
+    def route_margins(self, tokens: Sequence[int]) -> list[float]:
+        """At each token, how near a router of any layer came to choosing another expert."""
     def score(
         self, pairs: Sequence[tuple[Sequence[int], Sequence[int]]], options: Mapping[str, Any]
     ) -> list[list[float]]:
@@ -149,6 +192,7 @@ class Trainer:
         description: Mapping[str, str] = {},
         examples: Sequence[Example] = [],
         environment: Environment | None = None,
+        agent: Agent | None = None,
     ) -> None:
         """Plans memory, then loads the model.
 
@@ -226,6 +270,7 @@ def plan(
     prompt_length: int,
     ranks: int = 1,
     observation_length: int | None = None,
+    agent: bool = False,
 ) -> dict[str, Any]:
     """The memory plan, from config.json alone. For supervised training, give the longest row.
 

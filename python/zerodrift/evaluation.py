@@ -11,6 +11,7 @@ from typing import Any
 from zerodrift import _engine
 from zerodrift.averages import known, mean, standard_error
 from zerodrift.episodes.transcript import Transcript, tool_metrics
+from zerodrift.model import Model
 from zerodrift.relay import Relay
 from zerodrift.scoring import score_with_answers
 from zerodrift.status import phase
@@ -57,6 +58,33 @@ def _play_in_batches(
         yield rollout
 
 
+def _agent_batches(
+    policy: _engine.Policy, task: Task, options: Mapping[str, Any]
+) -> Iterator[_engine.Rollout]:
+    harness, rows = task.harness, task.usable_rows
+    assert harness is not None
+    size = max(1, _COMPLETIONS_PER_BATCH // options["num_generations"])
+    for first in range(0, len(rows), size):
+        with phase("evaluating", len(rows), "prompts") as progress, harness.playing(policy):
+            progress.done = first
+            rollout = policy.play(harness, rows[first : first + size], options, first)
+        yield rollout
+
+
+def completion_records(rollout: _engine.Rollout, model: Model) -> Iterator[dict[str, Any]]:
+    """What `generate` gives for each completion."""
+    for group in rollout["groups"]:
+        for completion in group["completions"]:
+            ids = completion["ids"]
+            yield {
+                "prompt_ids": group["prompt_ids"],
+                "completion_ids": ids,
+                "completion": model.tokenizer.decode([ids])[0] if model.tokenizer else None,
+                "logprobs": completion["logprobs"],
+                "finish_reason": "stop" if completion["finished"] else "length",
+            }
+
+
 def evaluate(
     policy: _engine.Policy,
     task: Task,
@@ -78,7 +106,9 @@ def evaluate(
     counts: list[Transcript] = []  # of episodes' tool calls
     rows = iter(task.usable_rows)
     prompts = [task.prompts[row] for row in task.usable_rows]
-    if task.player is None:
+    if task.harness is not None:
+        rollouts = _agent_batches(policy, task, options)
+    elif task.player is None:
         rollouts = sample_in_batches(policy, prompts, options, "evaluating")
     else:
         rollouts = _play_in_batches(
@@ -90,11 +120,10 @@ def evaluate(
         scores = score_with_answers(task, rollout, trainer_state)
         for record in _records(rollout, scores, task.weights):
             totals.append(record["reward"])
-            fed = record.get("completion_mask", []).count(0) if task.player else 0
-            lengths.append(len(record["completion_ids"]) - fed)
             truncated.append(record["finish_reason"] == "length")
             if keep is not None:
                 keep(record)
+        lengths += (_sampled(one) for group in rollout["groups"] for one in group["completions"])
         for name, values in scores["rewards"].items():
             rewards[name] += values
         for group in rollout["groups"] if task.player else ():
@@ -148,6 +177,11 @@ def _records(
             "completion_ids": completion["ids"],
             **({"completion_mask": mask} if (mask := completion.get("completion_mask")) else {}),
         }
+
+
+def _sampled(completion: Mapping[str, Any]) -> int:
+    later = sum(map(_sampled, completion.get("agent/later_trajectories", ())))
+    return int(len(completion["ids"]) - completion.get("completion_mask", []).count(0) + later)
 
 
 def _groups(values: Sequence[float | None], size: int) -> list[Sequence[float | None]]:

@@ -129,6 +129,17 @@ class Model:
         if limit is not None and max(ids, default=0) >= limit:
             raise InputError(f"{what} holds the token {max(ids)}, but ids run up to {limit - 1}")
 
+    def checked_ids(self, ids: Any, place: str, name: str) -> list[int]:
+        """A cell of a prompt's or a completion's ids, as its `name` says."""
+        if not isinstance(ids, list) or not all(type(i) is int and 0 <= i < 2**31 for i in ids):
+            raise InputError(f"{place}: {name} must be a list of token ids")
+        is_prompt = name.startswith("prompt")
+        if is_prompt and not ids:
+            raise InputError(f"{place}: {name} is empty")
+        limit = None if is_prompt else self.options.get("valid_vocab_size")
+        self.check_ids(ids, f"{place}: {name}", limit)
+        return ids
+
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             problem = f"{self.folder} has no tokenizer.json, so it cannot take text"

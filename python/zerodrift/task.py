@@ -5,12 +5,13 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from zerodrift import _engine, worker
+from zerodrift import _engine, serving, worker
 from zerodrift.data import Dataset, Rows, Selection, load_dataset
 from zerodrift.data.columns import unpack
 from zerodrift.data.rows import TEMPLATE_COLUMNS
+from zerodrift.episodes.agent import Agent
 from zerodrift.episodes.dialect import Dialect
 from zerodrift.episodes.player import Player
 from zerodrift.episodes.toolbox import Toolbox
@@ -20,6 +21,9 @@ from zerodrift.model import Model
 from zerodrift.options import Settings, all_options
 from zerodrift.rewards.runner import RewardRunner
 from zerodrift.terminal import notice
+
+if TYPE_CHECKING:
+    from zerodrift.episodes.harness import Harness
 
 _DATA_OPTIONS = (
     *("prompt_column", "answer_column", "system_prompt", "chat_template_kwargs"),
@@ -46,7 +50,11 @@ def held_out_part(source: Any, settings: Settings, training_path: str | None) ->
 
 
 def read_dataset(
-    source: Any, settings: Settings, part: Selection | None = None, toolbox: Toolbox | None = None
+    source: Any,
+    settings: Settings,
+    part: Selection | None = None,
+    toolbox: Toolbox | None = None,
+    agent: Agent | None = None,
 ) -> Dataset:
     """Unless `part` says otherwise, it reads the rows to train on. Tools need conversations."""
     part = part or training_part(settings)
@@ -60,8 +68,10 @@ def read_dataset(
         config_name=part.config_name,
         held_out=part.held_out,
         memory=memory_limit(settings),
-        for_environment=toolbox is not None and toolbox.has_environments,
+        for_environment=agent is not None or (toolbox is not None and toolbox.has_environments),
     )
+    if agent is not None:
+        return dataset
     first = dataset.rows[0]
     if isinstance(first["prompt"], str):
         unused = [name for name in _TEMPLATE_OPTIONS if settings.values.get(name)]
@@ -84,12 +94,18 @@ def blank_rows(toolbox: Toolbox, count: int) -> Rows:
     return Rows([{"prompt": ""} for _ in range(count)], [f"group {i}" for i in range(count)])
 
 
-def notice_idle_options(toolbox: Toolbox | None, settings: Settings) -> None:
-    needs = {"max_observation_length": "environment_factory"}
+def notice_idle_options(toolbox: Toolbox | None, agent: Agent | None, settings: Settings) -> None:
+    needs = {}
+    if toolbox is None or not toolbox.has_environments:
+        needs["max_observation_length"] = "environment_factory"
     if toolbox is None:
         needs |= dict.fromkeys(("max_tool_calling_iterations", "tool_timeout"), "tools")
-    elif toolbox.has_environments:
-        return
+    if agent is None:
+        needs["agent_timeout"] = "agent"
+        if settings["serve_port"] is None:
+            needs["max_model_len"] = "agent or serve_port"
+    elif settings["max_prompt_length"] is not None:
+        notice("max_prompt_length has no effect on an agent's requests; see max_model_len")
     for name, needed in needs.items():
         if settings[name] != all_options()[name].default:
             notice(f"{name} has no effect without {needed}")
@@ -158,11 +174,23 @@ class Task:
         model: Model,
         settings: Settings,
         toolbox: Toolbox | None = None,
+        agent: Agent | None = None,
     ) -> None:
         self.dataset = dataset
-        self.model = model = model.for_prompts(dataset, settings)
         self.player: Player | None = None
+        self.harness: Harness | None = None
         self._worker_bytes = 0
+        if agent is not None or settings["serve_port"] is not None:
+            serving.require_extra("serve_port")
+            conversing = model.for_conversations(settings)  # The worker loads the tokenizer.
+            self._worker_bytes = worker.lasting_bytes()
+            model = serving.with_service(conversing if agent else model, settings, in_run=True)
+        self.model = model = model.for_prompts(dataset, settings)
+        if agent is not None:
+            from zerodrift.episodes import harness
+
+            self.harness = harness.Harness(agent, dataset, model, settings)
+        self._agent = agent
         if toolbox is not None:
             dialect = Dialect(toolbox, model.require_tokenizer(), settings)
             self.model = model.ending_at(dialect.stop_tokens)
@@ -178,6 +206,7 @@ class Task:
             chat_template_kwargs=settings["chat_template_kwargs"],
             timeout=settings["reward_timeout"] or None,
             toolbox=toolbox,
+            agent=agent,
         )
         self.rewards.check()
         self.reward_names = names = self.rewards.names
@@ -189,6 +218,9 @@ class Task:
                 f"reward_weights has {len(self.weights)} entries, but the reward functions "
                 f"number {len(names)}: {', '.join(names)}"
             )
+        if agent is not None:  # It writes its own prompts, and the engine only counts these.
+            self.prompts, self.usable_rows = [[0]] * len(dataset), list(range(len(dataset)))
+            return
         self.prompts = encode_prompts(dataset, model, settings, toolbox)
         self.usable_rows = usable_rows(self.prompts, settings["max_prompt_length"])
         warn_past_context([self.prompts[row] for row in self.usable_rows], model, settings)
@@ -201,7 +233,7 @@ class Task:
         """The engine's `max_memory`, less what the text of a batch takes beyond its plan.
 
         Every completion is logged with its prompt's text, and the plan counts only tokens. Episodes
-        also keep the tokenizer's process running.
+        and a server also keep the tokenizer's process running.
         """
         settings, limit = self._settings, memory_limit(self._settings).limit
         if limit is None:
@@ -210,7 +242,8 @@ class Task:
             limit -= self._worker_bytes
             if limit < _LEAST_FOR_THE_ENGINE:
                 raise InputError(
-                    "max_memory is too little for tools: the process that reads and writes their "
+                    f"max_memory is too little for {'tools' if self._toolbox else 'serving'}: the "
+                    "process that reads and writes their "
                     f"messages takes {self._worker_bytes // MIB:,} MiB of it"
                 )
         excess = max(
@@ -243,9 +276,13 @@ class Task:
         self.rewards.cancel()
         if self.player is not None:
             self.player.cancel()
+        if self.harness is not None:
+            self.harness.cancelled = True
 
     def reopen(self) -> None:
         self._cancelled = False
+        if self.harness is not None:
+            self.harness.cancelled = False
 
     def digest(self) -> str:
         """Stands for the rows, the rewards' names and the tools, which a resume may not change."""
@@ -258,6 +295,10 @@ class Task:
     def description(self) -> dict[str, str]:
         """What it was made from, for `run.json`."""
         options = {name: self._settings[name] for name in _DATA_OPTIONS}
+        if self._agent is not None:
+            options |= self._agent.description() | {
+                "max_model_len": self.model.options["max_model_len"]
+            }
         return {
             **{name: str(value) for name, value in options.items() if value is not None},
             **self.model.description(),

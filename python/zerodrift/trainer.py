@@ -22,8 +22,9 @@ class GRPOTrainer(BaseTrainer[GRPOConfig]):
     `processing_class` replaces the model's own tokenizer. `peft_config`, a `LoraConfig` or a dict
     of its fields, sets the `lora_*` options.
 
-    With `tools` or an `environment_factory`, each completion is an episode of several turns; see
-    docs/agents.md.
+    With `tools` or an `environment_factory`, each completion is an episode of several turns. So
+    it is with `agent(base_url, row)`, which talks to the policy through any OpenAI client and
+    returns the reward. See docs/agents.md.
 
     Three more functions, each optional, take over a part of GRPO; docs/objectives.md has examples.
     `select_prompts(step, count, history)` returns row numbers. `advantage_func` gets `rewards` and
@@ -44,6 +45,7 @@ class GRPOTrainer(BaseTrainer[GRPOConfig]):
         peft_config: Any = None,
         tools: Sequence[Function] | None = None,
         environment_factory: Function | Mapping[str, Function] | None = None,
+        agent: Function | None = None,
         select_prompts: Function | None = None,
         advantage_func: Function | None = None,
         loss_func: Function | None = None,
@@ -65,6 +67,7 @@ class GRPOTrainer(BaseTrainer[GRPOConfig]):
                 hooks,
                 tools,
                 environment_factory,
+                agent,
             ),
             args=GRPOConfig() if args is None else args,
             train_dataset=train_dataset,

@@ -24,6 +24,7 @@ from pathlib import Path
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
 from zerodrift.errors import InputError, RunError
+from zerodrift.memory import MIB, resident_bytes
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -40,6 +41,7 @@ serve(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
 _ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1"}
 _HIDDEN_MODULES = ("torch", "torchaudio", "torchcodec", "torchvision", "jax", "tensorflow")
 _ITEMS_PER_REPLY = 256
+_GROWTH = 32 * MIB
 _NOT_PLAIN = "prompts and template variables must be plain data"
 
 
@@ -123,6 +125,11 @@ def stream(generator: Callable[..., Iterator[_Result]], *args: Any) -> Iterator[
             yield from items
     finally:
         child.stop()
+
+
+def lasting_bytes() -> int:
+    """What the child takes of `max_memory` if it keeps running, once it has its tokenizer."""
+    return call(resident_bytes) + _GROWTH
 
 
 def stop() -> None:

@@ -4,13 +4,15 @@
 
 namespace zerodrift {
 
-Json describe_plan(const Path& model_folder, const Options& options, int64_t prompt_length,
-                   int64_t ranks, std::optional<int64_t> observation_length) {
+Json describe_plan(const Path& model_folder, const Options& given, int64_t prompt_length,
+                   int64_t ranks, std::optional<int64_t> observation_length, bool agent) {
+  const Options options = agent ? with_service(given) : given;
   if (ranks < 1 || ranks > 65536) fail("ranks is {}, but must be from 1 to 65536", ranks);
   const Engine engine(model_folder, options);
   check_training_options(options, engine.model);
   const RankLayout layout(engine.model, options, ranks);
-  const Workload work = training_workload(options, prompt_length, observation_length);
+  const Workload work = agent ? agent_workload(options)
+                              : training_workload(options, prompt_length, observation_length);
   MemoryPlan plan;
   int64_t largest = 0;
   Json peaks = Json::array();

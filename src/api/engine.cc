@@ -44,9 +44,16 @@ Engine::Engine(Path model_folder, Options given, std::shared_ptr<Communicator> r
       model(read_model(folder, options)),
       planner(model, *device, options, weights_folder(), communicator->local_size()) {}
 
+Engine& Engine::of(const Policy& policy) { return *policy.state_; }
+
 void Engine::plan_inference() {
   layout.emplace(model);
   plan = planner.loading();
+  if (options.serve_port) {
+    plan.check();
+    plan = planner.serving(options);
+    plan.check(service_advice());
+  }
   plan.enforce(*device);
 }
 
@@ -54,8 +61,13 @@ void Engine::plan_training(const Workload& work) {
   trains = true;
   layout.emplace(model, options, communicator->size());
   plan = planner.training(options, work, *layout, communicator->rank());
-  if (!plan.fits()) plan.check(lora_advice(work));
+  if (!plan.fits()) plan.check(lora_advice(work) + service_advice());
   plan.enforce(*device);
+}
+
+std::string Engine::service_advice() const {
+  if (!plan.service) return "";
+  return fmt::format("; a lower max_model_len than {} takes less", served_length(options));
 }
 
 // Empty unless the run would fit with adapters.

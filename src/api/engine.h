@@ -14,6 +14,8 @@ struct Engine {
   // Reads the config alone. The folder holds a model or an adapter.
   Engine(Path model_folder, Options given, std::shared_ptr<Communicator> ranks = single_process());
 
+  static Engine& of(const Policy& policy);
+
   // Each makes the plan, and throws InputError if it does not fit.
   void plan_inference();
   void plan_training(const Workload& work);
@@ -39,6 +41,7 @@ struct Engine {
 
  private:
   std::string lora_advice(const Workload& work) const;
+  std::string service_advice() const;
 };
 
 struct Policy::State : Engine {

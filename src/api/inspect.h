@@ -11,8 +11,9 @@
 
 namespace zerodrift {
 
-Json describe_plan(const Path& model_folder, const Options& options, int64_t prompt_length,
-                   int64_t ranks = 1, std::optional<int64_t> observation_length = {});
+Json describe_plan(const Path& model_folder, const Options& given, int64_t prompt_length,
+                   int64_t ranks = 1, std::optional<int64_t> observation_length = {},
+                   bool agent = false);
 
 struct Replay {
   Path run_folder;

@@ -10,8 +10,11 @@ namespace {
 
 // The log has no unfiltered log-probs.
 bool same_in_log(const Trajectory& a, const Trajectory& b) {
-  return std::tie(a.tokens, a.logprobs, a.finished, a.fed) ==
-         std::tie(b.tokens, b.logprobs, b.finished, b.fed);
+  return std::tie(a.tokens, a.logprobs, a.finished, a.fed, a.requests) ==
+             std::tie(b.tokens, b.logprobs, b.finished, b.fed, b.requests) &&
+         std::ranges::equal(a.later, b.later, [](const Trajectory& x, const Trajectory& y) {
+           return x.own_prompt == y.own_prompt && same_in_log(x, y);
+         });
 }
 
 // The first token at which two completions differ, if it was fed to either.
@@ -56,6 +59,12 @@ std::optional<Parting> compare_groups(std::span<const TrajectoryGroup> first,
                                           a - ours.begin(), g, *token)};
     }
     const bool same_tokens = both && a->tokens == b->tokens;
+    if (same_tokens && a->logprobs == b->logprobs && !a->requests.empty()) {
+      return Parting{
+          "samples",
+          fmt::format("episode {} of group {} has different requests or later trajectories",
+                      a - ours.begin(), g)};
+    }
     return Parting{"samples",
                    fmt::format("completion {} of group {} has different {}", a - ours.begin(), g,
                                same_tokens ? "log-probs" : "tokens")};

@@ -14,9 +14,6 @@
 namespace zerodrift {
 namespace {
 
-// Training's batches count from 0, so these random keys are no run's.
-constexpr int64_t kFreeStandingBatch = -1;
-
 rpc::Sample sample_request(std::span<const Tokens> prompts, const Options& options,
                            const ModelSpec& spec, int64_t first_row) {
   check_options(options);

@@ -2,6 +2,7 @@
 #include "api/engine.h"
 #include "api/inspect.h"
 #include "api/parting.h"
+#include "api/recorded_agent.h"
 #include "api/recorded_environment.h"
 #include "base/float_mode.h"
 #include "io/options_json.h"
@@ -28,7 +29,8 @@ Options replay_options(const RunRecord& record, const Json& layout) {
     values.erase("reward_weights");
   Options options = options_from_json(values);
   options.token_texts = record.options.token_texts;
-  return options;
+  options.max_model_len = record.agent_length;
+  return record.agent_length ? with_service(options) : options;
 }
 
 // None if the log holds only a part of the batch, as it may after a kill.
@@ -38,6 +40,10 @@ std::vector<TrajectoryGroup> logged_prompts(const RolloutLogReader& logs, int64_
   if (std::ssize(groups) != work.sampled_groups) return {};
   if (work.episodes && std::ssize(groups.back().trajectories) != work.generations) return {};
   for (TrajectoryGroup& group : groups) {
+    if (work.agent) {  // the service checks each request
+      group = {group.row};
+      continue;
+    }
     const std::string what = fmt::format("the prompt of row {} in {}", group.row, kRolloutsLog);
     for (const Trajectory& one : group.trajectories) {
       const Tokens prompt = whole_prompt(group, one);
@@ -104,6 +110,11 @@ RolloutTask logged_task(const RolloutLogReader& logs, const RunRecord& record, c
       return std::make_shared<RecordedEnvironment>(logs.batch(batch).groups, most);
     };
   }
+  if (work.agent) {
+    task.agent = [&logs](int64_t batch) {
+      return std::make_shared<RecordedAgent>(logs.batch(batch).groups);
+    };
+  }
   task.replays = true;
   return task;
 }
@@ -160,8 +171,9 @@ int64_t verify_run(const Replay& replay) {
   Engine engine(needs_original ? original : replay.checkpoint, options);
   record.check_arithmetic(defining_config(engine.model));
   check_training_options(options, engine.model);
-  const Workload work =
-      training_workload(options, record.longest_prompt, record.observation_length);
+  const Workload work = record.agent_length ? agent_workload(options)
+                                            : training_workload(options, record.longest_prompt,
+                                                                record.observation_length);
   engine.plan_training(work);
   engine.load();
   PolicyStore& policy = *engine.store;

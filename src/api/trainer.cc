@@ -26,6 +26,7 @@ std::string digest_of(const Dataset& dataset) {
   }
   hasher.add(dataset.digest);
   if (dataset.environment) hasher.add(std::string("episodes"));
+  if (dataset.agent) hasher.add(std::string("agent"));
   return hasher.finish().hex();
 }
 
@@ -38,7 +39,8 @@ struct Trainer::State {
     const ProcessGroup all(*ranks, {0, ranks->size()});
     check_ranks_agree(all, options, data_digest);
     agree(all, [&] {
-      engine = std::make_shared<Policy::State>(model_folder, options, ranks);
+      engine = std::make_shared<Policy::State>(
+          model_folder, dataset.agent ? with_service(options) : options, ranks);
       check_and_plan();
     });
     engine->load();
@@ -52,7 +54,9 @@ struct Trainer::State {
     const Options& options = engine->options;
     data = make_training_data(dataset, options, engine->model);
     total_steps = planned_steps(options, data->steps_per_epoch());
-    engine->plan_training(training_workload(options, data->longest(), observation_length()));
+    engine->plan_training(dataset.agent
+                              ? agent_workload(options)
+                              : training_workload(options, data->longest(), observation_length()));
   }
 
   std::optional<int64_t> observation_length() const {
@@ -104,7 +108,8 @@ struct Trainer::State {
                            kNumericsVersion,
                            hook_names(callbacks.hooks),
                            std::nullopt,
-                           observation_length()};
+                           observation_length(),
+                           dataset.agent ? std::optional(served_length(options)) : std::nullopt};
     const auto make_source = [&](int64_t steps) {
       return data->make_source(*engine->executor, callbacks, steps, engine->stop);
     };

@@ -16,6 +16,7 @@
 #include "bindings/convert.h"
 #include "bindings/environment.h"
 #include "bindings/hooks.h"
+#include "bindings/service.h"
 #include "comm/communicator.h"
 #include "io/options_json.h"
 #include "model/storage.h"
@@ -204,6 +205,14 @@ void bind_policy(nb::module_& module) {
             }));
           },
           "prompts"_a, "options"_a, "first_row"_a = 0, "environment"_a = nb::none())
+      .def("play", &play, "agent"_a, "rows"_a, "options"_a, "first_row"_a)
+      .def(
+          "route_margins",
+          [](const Policy& self, const Tokens& tokens) {
+            const StandardFloatMode mode;
+            return Engine::of(self).executor->route_margins(tokens);
+          },
+          "tokens"_a, released)
       .def("score", &score_pairs, "pairs"_a, "options"_a)
       .def(
           "evaluate",
@@ -224,19 +233,20 @@ void bind_trainer(nb::module_& module) {
           [](Trainer* self, const Path& folder, nb::handle mapping,
              const std::vector<Tokens>& prompts, const std::string& digest, const Path& tokenizer,
              const std::map<std::string, std::string>& description, nb::handle examples,
-             nb::handle environment) {
+             nb::handle environment, nb::handle agent) {
             const Options options = to_options(mapping);
             Dataset dataset{prompts,
                             digest,
                             tokenizer,
                             description,
                             to_examples(examples),
-                            to_environment(environment)};
+                            to_environment(environment),
+                            to_agent(agent)};
             without_gil([&] { new (self) Trainer(folder, options, std::move(dataset)); });
           },
           "model_folder"_a, "options"_a, "prompts"_a, "dataset_digest"_a = "",
           "tokenizer_folder"_a = "", "description"_a = nb::dict(), "examples"_a = nb::list(),
-          "environment"_a = nb::none())
+          "environment"_a = nb::none(), "agent"_a = nb::none())
       .def_prop_ro("policy", &Trainer::policy)
       .def_prop_ro("total_steps", &Trainer::total_steps)
       .def("train", &train, "reward"_a.none(), "on_step"_a, "on_notice"_a, "on_start"_a,
@@ -249,9 +259,9 @@ void bind_trainer(nb::module_& module) {
 }
 
 nb::object plan(const Path& folder, nb::handle mapping, int64_t prompt_length, int64_t ranks,
-                std::optional<int64_t> observation_length) {
+                std::optional<int64_t> observation_length, bool agent) {
   nb::object described = to_python(
-      describe_plan(folder, to_options(mapping), prompt_length, ranks, observation_length));
+      describe_plan(folder, to_options(mapping), prompt_length, ranks, observation_length, agent));
   // The parts come as pairs, to keep their order.
   described["parts"] = nb::module_::import_("builtins").attr("dict")(described["parts"]);
   return described;
@@ -292,6 +302,7 @@ NB_MODULE(_engine, module) {
 
   bind_policy(module);
   bind_trainer(module);
+  bind_service(module);
   module.def("option_schema", [] { return to_python(option_schema()); });
   module.def("check_options", [](nb::handle mapping) { to_options(mapping); }, "options"_a);
   module.def(
@@ -308,7 +319,7 @@ NB_MODULE(_engine, module) {
   module.def("is_untrained_token", &is_untrained_token, "model_folder"_a, "token"_a,
              nb::call_guard<nb::gil_scoped_release>());
   module.def("plan", &plan, "model_folder"_a, "options"_a, "prompt_length"_a, "ranks"_a = 1,
-             "observation_length"_a = nb::none());
+             "observation_length"_a = nb::none(), "agent"_a = false);
   module.def("activities", &activities);
   module.def("launched_rank", &launched_rank);
   module.def("launched_ranks", &launched_ranks);

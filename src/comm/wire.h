@@ -26,7 +26,13 @@ concept Plain = std::is_trivially_copyable_v<T> && !std::ranges::view<T>;
 template <class Aggregate>
 auto members(Aggregate& value) {
   using T = std::remove_const_t<Aggregate>;
-  if constexpr (requires { T{{}, {}, {}, {}, {}, {}, {}}; }) {
+  if constexpr (requires { T{{}, {}, {}, {}, {}, {}, {}, {}, {}}; }) {
+    auto& [a, b, c, d, e, f, g, h, i] = value;
+    return std::tie(a, b, c, d, e, f, g, h, i);
+  } else if constexpr (requires { T{{}, {}, {}, {}, {}, {}, {}, {}}; }) {
+    auto& [a, b, c, d, e, f, g, h] = value;
+    return std::tie(a, b, c, d, e, f, g, h);
+  } else if constexpr (requires { T{{}, {}, {}, {}, {}, {}, {}}; }) {
     auto& [a, b, c, d, e, f, g] = value;
     return std::tie(a, b, c, d, e, f, g);
   } else if constexpr (requires { T{{}, {}, {}, {}, {}, {}}; }) {

@@ -11,7 +11,8 @@ int64_t verify_claims(std::span<const Claims> claims, const RankLayout& layout,
   std::map<ParameterId, Digest> narrow;
   for (const auto& [id, digest] : sent_narrow) narrow[id] = digest;
   int64_t slices = 0;
-  for (int64_t rank = layout.samplers().begin; rank < layout.samplers().end; ++rank) {
+  for (int64_t rank = 0; rank < layout.size(); ++rank) {
+    if (!layout.samples(rank) && !layout.serves(rank)) continue;
     std::vector<int64_t> counts(parameters.size());
     for (const auto& [id, digest] : claims[rank]) {
       ++counts.at(id);
@@ -21,10 +22,10 @@ int64_t verify_claims(std::span<const Claims> claims, const RankLayout& layout,
         fail<RunError>("rank {} installed {} with the digest {}, but the learner has {}", rank,
                        parameters[id].name, digest.hex(), expected.hex());
       }
-      slices += parameters[id].expert >= 0 ? 1 : 0;
+      slices += parameters[id].expert >= 0 && layout.samples_with(rank, id) ? 1 : 0;
     }
     for (ParameterId id = 0; id < std::ssize(parameters); ++id) {
-      const int64_t due = layout.samples_with(rank, id) ? 1 : 0;
+      const int64_t due = layout.installs(rank, id) ? 1 : 0;
       if (counts[id] != due) {
         fail<RunError>("rank {} claims {} {} time(s), not {}", rank, parameters[id].name,
                        counts[id], due);

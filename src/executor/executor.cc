@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "executor/episode_start.h"
+#include "generate/route_margins.h"
 
 namespace zerodrift {
 
@@ -13,6 +14,14 @@ Executor::Executor(const WorkerContext& context) : context_(context), workers_(c
     verify_loaded_weights();
     return true;
   });
+  if (!context_.plan.service) return;
+  service_.emplace(context_.policy, context_.plan, served_length(context_.options),
+                   workers_.local().preemption());
+}
+
+Service& Executor::service() {
+  if (!service_) fail("only rank 0 serves, and only if serve_port or an agent is given");
+  return *service_;
 }
 
 // Among ranks the learners compute with the master weights, and in one process with a snapshot.
@@ -87,6 +96,26 @@ std::future<SampledGroups> Executor::play(rpc::Sample request,
                     [environment = std::move(environment), started = std::move(started)]() mutable {
                       return started.get().get();
                     });
+}
+
+std::future<SampledGroups> Executor::play(rpc::Sample request, std::shared_ptr<Agent> agent,
+                                          std::function<bool()> cancelled) {
+  return std::async(std::launch::deferred,
+                    [this, request = std::move(request), agent = std::move(agent),
+                     cancelled = std::move(cancelled)] {
+                      return play_agent(*agent, service(), context_.policy.snapshot(),
+                                        request.sampling, request.prompts, cancelled);
+                    });
+}
+
+std::vector<float> Executor::route_margins(const Tokens& tokens) {
+  ZD_CHECK(context_.alone());
+  check_prompt(tokens, context_.model().spec(), "the sequence");
+  const Workload work{.prompt_length = std::ssize(tokens)};
+  const auto admission = context_.admit(Task::kGenerate, overrides_of(context_.options), work);
+  const auto snapshot = context_.policy.snapshot();
+  return zerodrift::route_margins({context_.device(), context_.model(), *snapshot},
+                                  generator_limits(work, admission.limits), tokens);
 }
 
 std::vector<GroupScores> Executor::score(const rpc::Score& request) {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "executor/worker_group.h"
+#include "serve/agent.h"
 
 namespace zerodrift {
 
@@ -40,7 +41,15 @@ class Executor {
   // learns. It throws Stopped once `cancelled`, which is polled, has returned true.
   std::future<SampledGroups> play(rpc::Sample request, std::shared_ptr<Environment> environment,
                                   std::function<bool()> cancelled = {});
+  // The same for an agent, whose requests the service answers.
+  std::future<SampledGroups> play(rpc::Sample request, std::shared_ptr<Agent> agent,
+                                  std::function<bool()> cancelled);
   std::vector<GroupScores> score(const rpc::Score& request);
+  // See generate/route_margins.h. Only in one process.
+  std::vector<float> route_margins(const Tokens& tokens);
+
+  // Throws InputError unless this rank serves.
+  Service& service();
 
   // Gradients and moments exist between these two. The calls after them need those.
   void begin_run(bool new_reference, std::function<void(const std::string&)> on_notice = {});
@@ -101,6 +110,7 @@ class Executor {
   WorkerGroup workers_;
   std::atomic<bool> ranks_in_episodes_ = false;
   std::function<void(const std::string&)> on_notice_;
+  std::optional<Service> service_;
 };
 
 }  // namespace zerodrift

@@ -127,7 +127,7 @@ rpc::StageVersion::Reply WeightsWorker::handle(const rpc::StageVersion& /*messag
             }};
     broadcast.run(changed_, context_, publication_transport_);
     for (ParameterId id = 0; id < std::ssize(weights); ++id) {
-      if (!arrived[id] && layout.samples_with(rank, id)) {
+      if (!arrived[id] && layout.installs(rank, id)) {
         reply.installed.push_back({id, master.digest_of(id)});
       }
     }

@@ -16,6 +16,8 @@ class Worker {
         learner_(context, pending, preemption_),
         weights_(context, pending) {}
 
+  Preemption& preemption() { return preemption_; }
+
   // Passes the message to the part that has a handle() for it.
   template <class Message>
   typename Message::Reply handle(const Message& message) {

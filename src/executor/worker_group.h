@@ -20,6 +20,8 @@ class WorkerGroup {
     if (!context.alone()) channel_.emplace(context.communicator, local_);
   }
 
+  Worker& local() { return local_; }
+
   // Runs `lead` on rank 0, and returns its result on every rank.
   template <class Lead>
   auto together(const std::string& name, const Lead& lead) {

@@ -2,10 +2,31 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
+#include <limits>
 
 #include "base/random.h"
+#include "kernels/scalar.h"
 
 namespace zerodrift {
+namespace {
+
+std::vector<TokenScore> likeliest_tokens(Device& device, const Tensor& row,
+                                         const SamplingOptions& options) {
+  const std::vector<float> logits = device.to_host(row);
+  std::vector<uint64_t> ranks(options.filter.vocabulary);
+  for (int64_t j = 0; j < std::ssize(ranks); ++j) ranks[j] = scalar::rank(logits[j], j);
+  std::vector<TokenScore> scores(std::min(options.alternatives, std::ssize(ranks)));
+  std::ranges::partial_sort(ranks, ranks.begin() + std::ssize(scores), std::greater());
+  for (size_t i = 0; i < scores.size(); ++i) {
+    const auto token = static_cast<int32_t>(scalar::id_of(ranks[i]));
+    device.score(row, options.filter, {&token, 1}, {&scores[i], 1});
+    if (ranks[i] < scores[i].last_kept) scores[i].logprob = -std::numeric_limits<float>::infinity();
+  }
+  return scores;
+}
+
+}  // namespace
 
 Generator::Generator(Device& device, const Model& model, Precision precision,
                      const GeneratorLimits& limits, const StopFlag* stop,
@@ -58,8 +79,27 @@ std::optional<Trajectory> Generator::abort(RequestId id) {
   if (scheduler_.find(id) == nullptr) return std::nullopt;
   std::unique_ptr<Request> request = scheduler_.remove(id);
   Trajectory trajectory = std::move(request->trajectory);
-  if (stepping_) aborted_.push_back(std::move(request));
+  discard(std::move(request));
   return trajectory;
+}
+
+void Generator::discard(std::unique_ptr<Request> request) {
+  if (stepping_) aborted_.push_back(std::move(request));
+}
+
+void Generator::hold_prompt(int64_t holder, RequestId id) {
+  const std::lock_guard lock(mutex_);
+  const Request* request = scheduler_.find(id);
+  if (request == nullptr) return;
+  auto held = std::make_unique<Request>();
+  held->parent = request->parent;
+  held->version = request->version;
+  discard(std::exchange(held_[holder], std::move(held)));
+}
+
+void Generator::release_prompt(int64_t holder) {
+  const std::lock_guard lock(mutex_);
+  if (auto entry = held_.extract(holder)) discard(std::move(entry.mapped()));
 }
 
 bool Generator::has_work() const {
@@ -78,23 +118,28 @@ Tensor Generator::forward(const Runtime& runtime, const TokenRows& rows) {
 }
 
 // Runs without the lock. Of a request, it reads only the options, which never change.
-std::vector<TokenScore> Generator::execute(const Schedule& schedule) {
-  std::vector<TokenScore> tokens(schedule.draws.size());
+Generator::Drawn Generator::execute(const Schedule& schedule) {
+  Drawn drawn{std::vector<TokenScore>(schedule.draws.size()),
+              std::vector<std::vector<TokenScore>>(schedule.draws.size())};
   const auto decodes = [](const Schedule::Run& run) {
     return run.rows.size() == 1 && run.completed == nullptr;
   };
-  // A dispatcher reads the router's choices in every layer, which a graph cannot wait for.
+  const auto reads_logits = [](const Schedule::Draw& one) {
+    return one.request->options.alternatives > 0;
+  };
+  // A graph cannot wait for the host, and a dispatcher reads the router's choices in every layer.
   if (dispatcher_ == nullptr && !schedule.runs.empty() &&
-      std::ranges::all_of(schedule.runs, decodes)) {
-    decode_graph_->run([&] { draw(schedule, tokens); });
+      std::ranges::all_of(schedule.runs, decodes) &&
+      std::ranges::none_of(schedule.draws, reads_logits)) {
+    decode_graph_->run([&] { draw(schedule, drawn); });
   } else {
     decode_graph_->release_memory();
-    draw(schedule, tokens);
+    draw(schedule, drawn);
   }
-  return tokens;
+  return drawn;
 }
 
-void Generator::draw(const Schedule& schedule, std::span<TokenScore> tokens) {
+void Generator::draw(const Schedule& schedule, Drawn& drawn) {
   const Runtime runtime{device_, model_, *schedule.version, {}, stop_};
   Tensor h = schedule.rows.size() > 0 ? forward(runtime, schedule.rows) : Tensor();
   for (const Schedule::Run& run : schedule.runs) {
@@ -127,7 +172,13 @@ void Generator::draw(const Schedule& schedule, std::span<TokenScore> tokens) {
       while (alike.end < chunk.end && filter_of(alike.end) == filter_of(alike.begin)) ++alike.end;
       device_.sample(logits.slice(alike.shifted(-chunk.begin)), filter_of(alike.begin),
                      std::span(uniforms).subspan(alike.begin, alike.size()),
-                     tokens.subspan(alike.begin, alike.size()));
+                     std::span(drawn.tokens).subspan(alike.begin, alike.size()));
+    }
+    for (int64_t row = 0; row < chunk.size(); ++row) {
+      const int64_t index = chunk.begin + row;
+      const SamplingOptions& options = schedule.draws[index].request->options;
+      if (options.alternatives == 0 || !std::isfinite(drawn.tokens[index].logprob)) continue;
+      drawn.alternatives[index] = likeliest_tokens(device_, logits.slice({row, row + 1}), options);
     }
   }
 }
@@ -157,10 +208,10 @@ StepOutput Generator::step() {
   stepping_ = true;
   lock.unlock();
 
-  std::vector<TokenScore> tokens;
+  Drawn drawn;
   std::exception_ptr failure;
   try {
-    tokens = execute(schedule);
+    drawn = execute(schedule);
   } catch (...) {
     failure = std::current_exception();
   }
@@ -174,10 +225,11 @@ StepOutput Generator::step() {
   }
   Scheduler::advance(schedule);
   StepOutput output{.rows = schedule.rows.size(), .evictions = schedule.evictions};
-  for (size_t i = 0; i < tokens.size(); ++i) {
+  for (size_t i = 0; i < drawn.tokens.size(); ++i) {
     Request& request = *schedule.draws[i].request;
-    if (scheduler_.find(request.id) != nullptr)
-      output.requests.push_back(append(request, tokens[i]));
+    if (scheduler_.find(request.id) == nullptr) continue;
+    output.requests.push_back(append(request, drawn.tokens[i]));
+    output.requests.back().alternatives = std::move(drawn.alternatives[i]);
   }
   return output;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -29,6 +30,11 @@ class Generator {
   // Ends a request, running or parked, and returns what it had. Absent if it has already ended.
   std::optional<Trajectory> abort(RequestId id);
 
+  // Keeps the request's prompt cached for later prompts that begin with it, as long as the memory
+  // is not needed. `holder` has one at a time, and with it that version.
+  void hold_prompt(int64_t holder, RequestId id);
+  void release_prompt(int64_t holder);
+
   // Whether any request is neither parked nor ended.
   bool has_work() const;
   // At most one pass through the model, and a token for each request that is then ready for one.
@@ -37,8 +43,14 @@ class Generator {
 
  private:
   Tensor forward(const Runtime& runtime, const TokenRows& rows);
-  std::vector<TokenScore> execute(const Schedule& schedule);
-  void draw(const Schedule& schedule, std::span<TokenScore> tokens);
+  // Both by draw.
+  struct Drawn {
+    std::vector<TokenScore> tokens;
+    std::vector<std::vector<TokenScore>> alternatives;
+  };
+  Drawn execute(const Schedule& schedule);
+  void draw(const Schedule& schedule, Drawn& drawn);
+  void discard(std::unique_ptr<Request> request);
   RequestOutput append(Request& request, const TokenScore& token);
 
   Device& device_;
@@ -55,7 +67,8 @@ class Generator {
   mutable std::mutex mutex_;
   Scheduler scheduler_;
   bool stepping_ = false;
-  std::vector<std::unique_ptr<Request>> aborted_;  // during this step, which may be using them
+  std::vector<std::unique_ptr<Request>> aborted_;     // during this step, which may be using them
+  std::map<int64_t, std::unique_ptr<Request>> held_;  // these have only a parent and a version
 };
 
 }  // namespace zerodrift

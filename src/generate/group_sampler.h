@@ -12,6 +12,10 @@
 
 namespace zerodrift {
 
+// The batch of calls from outside a run. Training's count from 0, so these random keys are no
+// run's.
+inline constexpr int64_t kFreeStandingBatch = -1;
+
 // How to complete a list of prompts. Completion c of prompt i has the random key
 // (batch, p, c), where p is first_prompt + i * stride, or else the entry of `places` there.
 struct GroupSampling {

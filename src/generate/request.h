@@ -21,6 +21,7 @@ struct SamplingOptions {
   // A token's random number follows from these two and its position after the prompt.
   int64_t seed = 0;
   std::array<int64_t, 3> key{};
+  int64_t alternatives = 0;  // how many of the likeliest tokens to report beside each one drawn
 };
 
 enum class RequestStatus : uint8_t {
@@ -36,6 +37,8 @@ struct RequestOutput {
   RequestStatus status = RequestStatus::kRunning;
   TokenScore token;
   std::optional<Trajectory> trajectory;  // so far, unless it is still running
+  // The likeliest first. One that top-k, top-p or min-p removes has the logprob -infinity.
+  std::vector<TokenScore> alternatives;
 };
 
 struct StepOutput {

@@ -24,7 +24,12 @@ bool StopStrings::completed_by(int32_t token, std::string& tail) const {
     tail.clear();
     return false;
   }
-  tail += spellings[found - tokens.begin()];
+  return completes_stop_string(texts, spellings[found - tokens.begin()], tail);
+}
+
+bool completes_stop_string(std::span<const std::string> texts, const std::string& bytes,
+                           std::string& tail) {
+  tail += bytes;
   size_t longest = 0;
   for (const std::string& text : texts) {
     if (tail.find(text) != std::string::npos) return true;

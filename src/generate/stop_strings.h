@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -22,5 +23,9 @@ struct StopStrings {
   std::vector<int32_t> tokens;         // in ascending order; any other breaks a match
   std::vector<std::string> spellings;  // of those
 };
+
+// The same, for a token that spells `bytes`.
+bool completes_stop_string(std::span<const std::string> texts, const std::string& bytes,
+                           std::string& tail);
 
 }  // namespace zerodrift

@@ -1,5 +1,8 @@
 #include "ops/experts.h"
 
+#include <algorithm>
+#include <cmath>
+
 namespace zerodrift {
 namespace {
 
@@ -55,6 +58,22 @@ Routing routing_of(const Pass& pass, const Tensor& logits, ParameterId bias,
 }
 
 }  // namespace
+
+void lower_to_margins(const Pass& pass, const Tensor& logits, ParameterId bias,
+                      const RouterRule& rule, std::span<float> margins) {
+  if (rule.active == rule.experts) return;
+  const Routing routing = routing_of(pass, logits, bias, rule);
+  std::vector<float> scores = pass.device.to_host(routing.ranks_by());
+  const std::vector<float> added =
+      routing.bias ? pass.device.to_host(routing.bias) : std::vector<float>(rule.experts);
+  for (int64_t token = 0; token < logits.rows(); ++token) {
+    const auto own = std::span(scores).subspan(token * rule.experts, rule.experts);
+    std::ranges::transform(own, added, own.begin(), std::plus());
+    if (std::ranges::any_of(own, [](float score) { return std::isnan(score); })) continue;
+    std::ranges::partial_sort(own, own.begin() + rule.active + 1, std::greater());
+    margins[token] = std::min(margins[token], own[rule.active - 1] - own[rule.active]);
+  }
+}
 
 Routes route(const Pass& pass, const Var& logits, ParameterId bias, const RouterRule& rule) {
   const int64_t tokens = logits.value.rows();

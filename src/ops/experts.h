@@ -38,6 +38,11 @@ struct Routes {
 // `bias` may be kNoParameter, and gets no gradient.
 Routes route(const Pass& pass, const Var& logits, ParameterId bias, const RouterRule& rule);
 
+// Lowers each token's entry of `margins` to the lead of its last chosen expert over the best of the
+// rest, in the scores that the router ranks by.
+void lower_to_margins(const Pass& pass, const Tensor& logits, ParameterId bias,
+                      const RouterRule& rule, std::span<float> margins);
+
 // x's rows in sorted order.
 Var dispatch(const Pass& pass, const Var& x, const Routes& routes);
 

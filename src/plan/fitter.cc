@@ -88,17 +88,18 @@ WorkLimits Fitter::with_sequences(WorkLimits limits, int64_t room) const {
   return work_.episodes ? with_parked(limits, room) : limits;
 }
 
+void Fitter::grow(const WorkLimits& limits, int64_t& value, int64_t wanted, int64_t room) const {
+  const int64_t least = value;
+  value = std::max(wanted, least);
+  while (value > least && sampler_bytes(limits) > room) value = least + (value - least) / 2;
+}
+
 // Lets episodes keep their state while they wait. Slots come before pages, as most episodes fill
 // far fewer pages than they may.
 WorkLimits Fitter::with_parked(WorkLimits limits, int64_t room) const {
-  const auto grow = [&](int64_t& value, int64_t wanted) {
-    const int64_t least = value;
-    value = std::max(wanted, least);
-    while (value > least && sampler_bytes(limits) > room) value = least + (value - least) / 2;
-  };
   const int64_t all = work_.sampled_groups * work_.generations;
-  grow(limits.parked_sequences, all - limits.running_sequences);
-  grow(limits.kv_pages, work_.sampler_pages(work_.sampled_groups, all));
+  grow(limits, limits.parked_sequences, all - limits.running_sequences, room);
+  grow(limits, limits.kv_pages, work_.sampler_pages(work_.sampled_groups, all), room);
   return limits;
 }
 
@@ -120,6 +121,25 @@ WorkLimits Fitter::generation(int64_t room) const {
       return limits;
     }
   }
+}
+
+WorkLimits Fitter::serving(int64_t room) const {
+  WorkLimits limits = sampler_alone();
+  limits.running_sequences = std::min(work_.sampled_groups, limits.chunk_rows);
+  limits.kv_pages = work_.sampler_pages(1, 1);
+  while (sampler_bytes(limits) > room) {
+    if (!overrides_.micro_batch_tokens &&
+        limits.chunk_rows / 2 >= std::max(kQueryTile, limits.running_sequences)) {
+      limits.chunk_rows /= 2;
+    } else if (limits.running_sequences > 1) {
+      limits.running_sequences /= 2;
+    } else {
+      return limits;
+    }
+  }
+  grow(limits, limits.kv_pages,
+       work_.sampler_pages(limits.running_sequences, limits.running_sequences), room);
+  return limits;
 }
 
 WorkLimits Fitter::sampler_alone() const {

@@ -18,6 +18,8 @@ class Fitter {
   WorkLimits learning(int64_t room) const { return micro_batches(room, true); }
   WorkLimits scoring(int64_t room) const { return micro_batches(room, false); }
   WorkLimits generation(int64_t room) const;
+  // For requests of any length, whose slots come before their pages.
+  WorkLimits serving(int64_t room) const;
   // For a rank that does not learn.
   WorkLimits sampler_alone() const;
   // For a learner that shares `room` with a sampler at work beside it.
@@ -28,6 +30,8 @@ class Fitter {
  private:
   WorkLimits micro_batches(int64_t room, bool learns) const;
   WorkLimits with_parked(WorkLimits limits, int64_t room) const;
+  // Raises `value`, a member of `limits`, towards `wanted` as far as the sampler fits.
+  void grow(const WorkLimits& limits, int64_t& value, int64_t wanted, int64_t room) const;
   std::vector<int64_t> chunk_sizes() const;
   int64_t sampler_bytes(const WorkLimits& limits) const;
 

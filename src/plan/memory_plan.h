@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "generate/request.h"
 #include "policy/runtime.h"
 
 namespace zerodrift {
@@ -21,6 +23,10 @@ struct MemoryPlan {
   int64_t optimizer = 0;
   int64_t activations = 0;
   int64_t sampling = 0;
+  // Of the service, if this rank has one. It holds its cache, and these bytes are kept for its
+  // steps.
+  std::optional<GeneratorLimits> service;
+  int64_t service_activations = 0;
 
   // With the space that the arena leaves between tensors.
   static int64_t with_gaps(int64_t bytes);

@@ -18,6 +18,10 @@ constexpr int64_t kProcessGrowth = 96 * kMiB;
 constexpr int64_t kGpuAllowance = 1024 * kMiB;
 // On the host: the JSON and the learner's indices for the rollout in use.
 constexpr int64_t kHostBytesPerToken = 192;
+// On the host: the HTTP server's connections, and the bodies that it holds.
+constexpr int64_t kServerBytes = 64 * kMiB;
+constexpr int64_t kScoreRows = 56;  // of attention, that a thread holds
+constexpr int64_t kServedSequences = 64;
 
 // Every rollout that is held has, for each completion, its ids, log-probs and rewards, and its text
 // with the prompt's. An episode has its messages as well, in its transcript and in its notes.
@@ -95,7 +99,7 @@ MemoryPlan Planner::start(const Workload& work, int64_t least_scratch) const {
   // A thread holds the largest of: matmul blocks, a row of weights and ranks over the vocabulary,
   // and a few rows of attention scores.
   const int64_t length = work.prompt_length + work.completion_length;
-  const int64_t scratch = 2 * kMiB + 16 * model_.spec().vocabulary + 56 * kFloat * length;
+  const int64_t scratch = 2 * kMiB + 16 * model_.spec().vocabulary + kScoreRows * kFloat * length;
   return {.parts = {{"allowance", process_bytes_},
                     {"scratch",
                      std::max(least_scratch, threads_ * scratch + file_buffers_ +
@@ -135,7 +139,7 @@ int64_t Planner::stage_transfers(const Options& options, const RankLayout& layou
 
 // Among ranks, a sampler builds the next version beside the live one. One process writes over it.
 int64_t Planner::publication(const RankLayout& layout, int64_t rank) const {
-  if (layout.size() == 1 || !layout.samples(rank)) return 0;
+  if (layout.size() == 1 || !(layout.samples(rank) || layout.serves(rank))) return 0;
   int64_t bytes = transfer_batch();
   for (const ParameterId id : model_.trained_parameters()) {
     if (layout.keeps(rank, id)) bytes += stored_bytes(id, true);
@@ -170,16 +174,51 @@ MemoryPlan Planner::training(const Options& options, const Workload& work, const
                              int64_t rank) const {
   MemoryPlan plan = start(work);
   add_training_state(options, layout, rank, plan);
+  if (!layout.serves(rank)) {
+    add_steps(options, work, layout, rank, plan);
+    return plan;
+  }
+  // The service gets a share of the room, or its least if the steps do not fit beside that. Among
+  // ranks a version is never written over, so a request may hold an old one into the next step.
+  const int64_t sequences =
+      std::max(kServedSequences, work.agent ? work.sampled_groups * work.generations : 0);
+  const auto with_share = [&](int64_t room) {
+    MemoryPlan shared = plan;
+    add_service(options, sequences, room, publication(layout, rank), shared);
+    add_steps(options, work, layout, rank, shared);
+    return shared;
+  };
+  const MemoryPlan generous = with_share(plan.room() / (work.agent ? 2 : 4));
+  return generous.fits() ? generous : with_share(0);
+}
 
+void Planner::add_service(const Options& options, int64_t sequences, int64_t room,
+                          int64_t old_version, MemoryPlan& plan) const {
+  const Workload work = serving_workload(options, sequences);
+  const int64_t host =
+      gpu_free_ ? 0 : kServerBytes + threads_ * kScoreRows * kFloat * work.prompt_length;
+  const WorkLimits limits =
+      Fitter(model_, costs_, overrides_of(options), work).serving(room - host - old_version);
+  plan.service = generator_limits(work, limits);
+  plan.service_activations = MemoryPlan::with_gaps(costs_.sampling(work, limits));
+  plan.add_tensors("serving",
+                   costs_.kv_cache(work, limits) + plan.service_activations + old_version);
+  for (auto& [name, bytes] : plan.parts) bytes += name == "scratch" ? host : 0;
+}
+
+void Planner::add_steps(const Options& options, const Workload& work, const RankLayout& layout,
+                        int64_t rank, MemoryPlan& plan) const {
   Workload share = work;
   share.sharded = layout.size() > 1;
-  share.sampled_groups =
-      layout.samples(rank) ? ceil_div(work.sampled_groups, layout.samplers().size()) : 0;
+  share.sampled_groups = layout.samples(rank) && !work.agent
+                             ? ceil_div(work.sampled_groups, layout.samplers().size())
+                             : 0;
   share.learner_team = layout.learner_parallel();
   share.sampler_team = layout.sampler_parallel();
   const Fitter fitter(model_, costs_, overrides_of(options), share);
   // One process learns while the episodes of a later batch wait for their tools.
-  const bool at_once = work.episodes && options.rollout_ahead > 0 && layout.size() == 1;
+  const bool at_once =
+      work.episodes && !work.agent && options.rollout_ahead > 0 && layout.size() == 1;
   int64_t learning = 0;
   if (layout.learns(rank)) {
     const int64_t transfers = stage_transfers(options, layout, rank);
@@ -191,12 +230,11 @@ MemoryPlan Planner::training(const Options& options, const Workload& work, const
   }
   if (share.sampled_groups == 0) {
     plan.add_work(learning, 0, 0, publication(layout, rank));
-    return plan;
+    return;
   }
   plan.limits = fitter.with_sequences(plan.limits, plan.room() - (at_once ? learning : 0));
   plan.add_work(learning, costs_.sampling(share, plan.limits), costs_.kv_cache(share, plan.limits),
                 publication(layout, rank), at_once);
-  return plan;
 }
 
 MemoryPlan Planner::training(const Options& options, const Workload& work) const {
@@ -214,6 +252,12 @@ MemoryPlan Planner::loading() const {
   if (adapters > 0) plan.add_tensors("weights", adapters);
   plan.add_tensors("snapshots", snapshots);
   plan.add_work(widest_parameter(), 0, 0);
+  return plan;
+}
+
+MemoryPlan Planner::serving(const Options& options) const {
+  MemoryPlan plan = loading();
+  add_service(options, kServedSequences, plan.room(), 0, plan);
   return plan;
 }
 

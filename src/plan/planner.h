@@ -26,6 +26,8 @@ class Planner {
   MemoryPlan training(const Options& options, const Workload& work) const;
   // For loading the model without training it.
   MemoryPlan loading() const;
+  // The same, with a service that has the rest of the memory.
+  MemoryPlan serving(const Options& options) const;
   // For one call, beside `resident` bytes of tensors and the scratch of the plan that is in force.
   MemoryPlan inference(Task task, const LimitOverrides& overrides, const Workload& work,
                        int64_t resident, const MemoryPlan& in_force) const;
@@ -35,6 +37,10 @@ class Planner {
   int64_t reference_bytes(ParameterId id, const RankLayout& layout) const;
   void add_training_state(const Options& options, const RankLayout& layout, int64_t rank,
                           MemoryPlan& plan) const;
+  void add_steps(const Options& options, const Workload& work, const RankLayout& layout,
+                 int64_t rank, MemoryPlan& plan) const;
+  void add_service(const Options& options, int64_t sequences, int64_t room, int64_t old_version,
+                   MemoryPlan& plan) const;
   int64_t stage_transfers(const Options& options, const RankLayout& layout, int64_t rank) const;
   int64_t publication(const RankLayout& layout, int64_t rank) const;
   int64_t transfer_batch() const;

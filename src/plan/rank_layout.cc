@@ -21,7 +21,8 @@ int64_t checked_parallel(const char* name, int64_t value, const char* role, int6
 RankLayout::RankLayout(const Model& model, const Options& options, int64_t ranks)
     : parameters_(model.parameters()),
       learners_{0, ranks - options.sampler_ranks},
-      samplers_{options.sampler_ranks > 0 ? learners_.end : 0, ranks} {
+      samplers_{options.sampler_ranks > 0 ? learners_.end : 0, ranks},
+      serving_(options.serve_port.has_value()) {
   if (learners_.empty()) {
     fail(
         "sampler_ranks is {}, which leaves none of the {} rank(s) to learn; start more with "
@@ -56,7 +57,7 @@ bool RankLayout::samples_with(int64_t rank, ParameterId id) const {
 }
 
 bool RankLayout::keeps(int64_t rank, ParameterId id) const {
-  return samples_with(rank, id) || (!parameters_[id].trained && learns_with(rank, id));
+  return installs(rank, id) || (!parameters_[id].trained && learns_with(rank, id));
 }
 
 // Largest first, each to the least loaded of the learners that read it. Each layer starts its

@@ -22,6 +22,8 @@ class RankLayout {
   Range samplers() const { return samplers_; }
   bool learns(int64_t rank) const { return rank < learners_.end; }
   bool samples(int64_t rank) const { return rank >= samplers_.begin; }
+  // Whether it answers requests, and so has the whole of every version.
+  bool serves(int64_t rank) const { return serving_ && rank == 0; }
   int64_t learner_parallel() const { return learner_parallel_; }
   int64_t sampler_parallel() const { return sampler_parallel_; }
 
@@ -38,6 +40,10 @@ class RankLayout {
   // Whether the rank reads the parameter when it learns, and when it samples.
   bool learns_with(int64_t rank, ParameterId id) const;
   bool samples_with(int64_t rank, ParameterId id) const;
+  // Whether the rank must account for it in each version that is published.
+  bool installs(int64_t rank, ParameterId id) const {
+    return serves(rank) || samples_with(rank, id);
+  }
   // Whether its owner is the only learner that reads it.
   bool has_one_learner(ParameterId id) const {
     return learners_.size() == (parameters_[id].expert >= 0 ? learner_parallel_ : 1);
@@ -53,6 +59,7 @@ class RankLayout {
   const Parameters& parameters_;
   Range learners_;
   Range samplers_;
+  bool serving_;
   int64_t learner_parallel_;
   int64_t sampler_parallel_;
   std::vector<int> owners_;

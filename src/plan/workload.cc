@@ -46,6 +46,34 @@ Workload training_workload(const Options& options, int64_t prompt_length,
   return work;
 }
 
+Options with_service(Options options) {
+  options.serve_port = options.serve_port.value_or(0);
+  return options;
+}
+
+int64_t served_length(const Options& options) {
+  return options.max_model_len.value_or(std::max<int64_t>(4096, 2 * options.max_completion_length));
+}
+
+Workload agent_workload(const Options& options) {
+  if (options.sampler_ranks > 0) {
+    fail("sampler_ranks is {}, but rank 0 serves all of an agent's requests, so those would idle",
+         options.sampler_ranks);
+  }
+  Workload work = training_workload(options, 1, 0);
+  work.completion_length = served_length(options);
+  work.groups *= kMostAgentCalls;
+  work.agent = true;
+  return work;
+}
+
+// A request's first sampled token is run in its own copy of the prompt's last page.
+Workload serving_workload(const Options& options, int64_t sequences) {
+  return {.prompt_length = served_length(options),
+          .completion_length = 2,
+          .sampled_groups = options.max_running_sequences.value_or(sequences)};
+}
+
 Workload sampling_workload(std::span<const TrajectoryGroup> prompts, int64_t generations,
                            int64_t completion_length) {
   Workload work{.completion_length = completion_length,

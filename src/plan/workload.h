@@ -10,6 +10,9 @@
 
 namespace zerodrift {
 
+// In one of an agent's episodes.
+inline constexpr int64_t kMostAgentCalls = 1024;
+
 // The largest work that a plan must allow for.
 struct Workload {
   int64_t prompt_length = 1;
@@ -27,6 +30,7 @@ struct Workload {
   int64_t pack_tokens = 1;  // the rows at which a pack of groups is closed
   // Completions wait for feedback between turns. Their length includes any prompt of their own.
   bool episodes = false;
+  bool agent = false;  // the service samples them, and each may make several trajectories
 
   int64_t group_tokens() const { return generations * completion_length; }
   int64_t group_rows() const { return prompt_length + group_tokens(); }
@@ -54,6 +58,13 @@ LimitOverrides overrides_of(const Options& options);
 // run of episodes gives its Environment::max_observation_length.
 Workload training_workload(const Options& options, int64_t prompt_length,
                            std::optional<int64_t> observation_length = {});
+// The options of an agent's run, which always has a service.
+Options with_service(Options options);
+// max_model_len, or its default in a run.
+int64_t served_length(const Options& options);
+Workload agent_workload(const Options& options);
+// Of a service that runs this many requests at once.
+Workload serving_workload(const Options& options, int64_t sequences);
 Workload sampling_workload(std::span<const TrajectoryGroup> prompts, int64_t generations,
                            int64_t completion_length);
 Workload scoring_workload(std::span<const TrajectoryGroup> groups);

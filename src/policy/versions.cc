@@ -7,6 +7,15 @@ namespace zerodrift {
 std::shared_ptr<const Snapshot> Versions::snapshot() const {
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return !closed_; });
+  return hold_live(std::move(lock));
+}
+
+std::shared_ptr<const Snapshot> Versions::try_snapshot() const {
+  std::unique_lock lock(mutex_);
+  return closed_ ? nullptr : hold_live(std::move(lock));
+}
+
+std::shared_ptr<const Snapshot> Versions::hold_live(std::unique_lock<std::mutex> lock) const {
   if (torn_) fail<RunError>("the weights were only partly written; resume from a checkpoint");
   const std::shared_ptr<Slot> slot = live_;
   ++slot->holders;

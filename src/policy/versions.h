@@ -21,6 +21,8 @@ class Versions {
   // room for a second version, that includes the wait for its holders. So a thread must not call
   // this while a version can be let go only by that same thread.
   std::shared_ptr<const Snapshot> snapshot() const;
+  // The same, but null where that would wait.
+  std::shared_ptr<const Snapshot> try_snapshot() const;
   int64_t version() const;
   Digest digest() const;
 
@@ -39,6 +41,8 @@ class Versions {
     int64_t holders = 0;
     MemoryBudget::Lease lease;  // for its weights, once a newer version has others
   };
+
+  std::shared_ptr<const Snapshot> hold_live(std::unique_lock<std::mutex> lock) const;
 
   mutable std::mutex mutex_;
   mutable std::condition_variable changed_;

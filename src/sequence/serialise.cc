@@ -9,6 +9,8 @@ constexpr const char* kMask = "completion_mask";
 constexpr const char* kFullLogprobs = "full_logprobs";
 constexpr const char* kOwnPrompt = "own_prompt_ids";
 constexpr const char* kTranscript = "transcript";
+constexpr const char* kRequests = "agent/requests";
+constexpr const char* kLater = "agent/later_trajectories";
 
 const char* ids_key(Spelling spelling) {
   return spelling == Spelling::kLog ? "completion_ids" : "ids";
@@ -40,6 +42,13 @@ Json write_trajectory(const Trajectory& trajectory, Spelling spelling) {
   Json json = {{ids_key(spelling), trajectory.tokens},
                {"logprobs", blanked(trajectory.logprobs, trajectory, nullptr)}};
   if (!trajectory.fed.empty()) json[kMask] = blanked(Tokens(trajectory.size(), 1), trajectory, 0);
+  for (const auto& [begin, end, seed] : trajectory.requests) {
+    json[kRequests].push_back({{"begin", begin}, {"end", end}, {"seed", seed}});
+  }
+  for (const Trajectory& one : trajectory.later) {
+    json[kLater].push_back(write_trajectory(one, spelling));
+    if (spelling == Spelling::kLog) json[kLater].back()["prompt_ids"] = one.own_prompt;
+  }
   if (spelling == Spelling::kLog) {
     json["finish_reason"] = trajectory.finished ? "stop" : "length";
     return json;
@@ -62,6 +71,18 @@ Trajectory read_trajectory(const Json& json, Spelling spelling) {
   std::vector<bool> is_fed;
   for (const float sampled : per_token(json, kMask, trajectory)) is_fed.push_back(sampled == 0);
   trajectory.set_fed(is_fed);
+  for (const Json& request : json.value(kRequests, Json::array())) {
+    const auto& [begin, end, seed] = trajectory.requests.emplace_back(
+        RecordedRequest{request.at("begin"), request.at("end"), request.at("seed")});
+    if (begin < 0 || end <= begin || end > trajectory.size()) {
+      fail("a completion has {} tokens, but {} names {} to {}", trajectory.size(), kRequests, begin,
+           end);
+    }
+  }
+  for (const Json& one : json.value(kLater, Json::array())) {
+    trajectory.later.push_back(read_trajectory(one, spelling));
+    if (spelling == Spelling::kLog) one.at("prompt_ids").get_to(trajectory.later.back().own_prompt);
+  }
   if (spelling == Spelling::kRecord) {
     trajectory.own_prompt = json.value(kOwnPrompt, Tokens());
     trajectory.transcript = json.value(kTranscript, "");

@@ -13,7 +13,8 @@ enum class Spelling : uint8_t {
   kLog,     // completion_ids, logprobs, finish_reason
 };
 
-// If any token was fed there is also a completion_mask, which is 0 where the log-probs are null.
+// If any token was fed there is also a completion_mask, which is 0 where the log-probs are null. An
+// agent's has agent/requests, and perhaps agent/later_trajectories.
 Json write_trajectory(const Trajectory& trajectory, Spelling spelling);
 // Ignores other fields. Throws InputError if the lists differ in length.
 Trajectory read_trajectory(const Json& json, Spelling spelling);

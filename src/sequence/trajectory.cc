@@ -23,6 +23,12 @@ int64_t Trajectory::target_count() const {
   return count;
 }
 
+int64_t Trajectory::episode_target_count() const {
+  int64_t count = target_count();
+  for (const Trajectory& one : later) count += one.target_count();
+  return count;
+}
+
 std::vector<bool> Trajectory::fed_flags() const {
   std::vector<bool> flags(fed.empty() ? 0 : size());
   for (const Range& span : fed) std::fill_n(flags.begin() + span.begin, span.size(), true);
@@ -82,7 +88,7 @@ int64_t count_tokens(std::span<const TrajectoryGroup> groups) {
 int64_t count_sampled_tokens(std::span<const TrajectoryGroup> groups) {
   int64_t tokens = 0;
   for (const TrajectoryGroup& group : groups) {
-    for (const Trajectory& one : group.trajectories) tokens += one.target_count();
+    for (const Trajectory& one : group.trajectories) tokens += one.episode_target_count();
   }
   return tokens;
 }

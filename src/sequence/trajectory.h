@@ -12,6 +12,15 @@
 
 namespace zerodrift {
 
+// Where the reply to one of an agent's requests lies in a trajectory, and the seed of its draws.
+struct RecordedRequest {
+  int64_t begin = 0;
+  int64_t end = 0;
+  int64_t seed = 0;
+
+  bool operator==(const RecordedRequest&) const = default;
+};
+
 // The tokens that follow a prompt. Each came from the policy or, like a tool's result, was fed by
 // the environment. All are attended to, but only the policy's are targets: they alone have
 // log-probs, are trained on and are checked.
@@ -27,11 +36,16 @@ struct Trajectory {
   // any index or length of theirs.
   Tokens own_prompt;
   std::string transcript;  // the environment's, which the engine only carries
+  // These two are an agent's; see agent_calls.h. A later trajectory's own prompt is all of it.
+  std::vector<RecordedRequest> requests;
+  std::vector<Trajectory> later;
 
   int64_t size() const { return std::ssize(tokens); }
   // The indices of the policy's tokens.
   std::vector<int64_t> targets() const;
   int64_t target_count() const;
+  // The same, with those of the later trajectories.
+  int64_t episode_target_count() const;
   // By token, or empty if none was fed; and the reverse.
   std::vector<bool> fed_flags() const;
   void set_fed(const std::vector<bool>& flags);

@@ -23,7 +23,8 @@ std::unique_ptr<TrainingData> make_training_data(const Dataset& dataset, const O
   }
   if (!dataset.examples.empty())
     fail("examples need loss_type nll or dft, not {}", options.loss_type);
-  return std::make_unique<PromptData>(dataset.prompts, options, model.spec(), dataset.environment);
+  return std::make_unique<PromptData>(dataset.prompts, options, model.spec(), dataset.environment,
+                                      dataset.agent);
 }
 
 }  // namespace zerodrift

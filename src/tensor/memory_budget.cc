@@ -9,7 +9,7 @@ void MemoryBudget::set_capacity(int64_t bytes) {
 
 // While leases are out, the device's count includes their work, so the last figure stands.
 int64_t MemoryBudget::measure_resident() {
-  if (leases_ == 0) resident_ = allocated_();
+  if (leases_ == 0 && !reserve_in_use_) resident_ = allocated_() + reserve_;
   return resident_;
 }
 
@@ -48,6 +48,21 @@ MemoryBudget::Lease MemoryBudget::freeing(int64_t bytes) {
   const std::lock_guard lock(mutex_);
   measure_resident();
   return grant(0, -bytes);
+}
+
+void MemoryBudget::reserve(int64_t bytes) {
+  const std::lock_guard lock(mutex_);
+  reserve_ = bytes;
+}
+
+MemoryBudget::Lease MemoryBudget::use_reserve() {
+  const std::lock_guard lock(mutex_);
+  measure_resident();
+  reserve_in_use_ = true;
+  return {this, [this](const void*) {
+            const std::lock_guard returning(mutex_);
+            reserve_in_use_ = false;
+          }};
 }
 
 MemoryBudget::Lease MemoryBudget::pin(int64_t bytes) {

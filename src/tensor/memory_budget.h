@@ -38,6 +38,11 @@ class MemoryBudget {
   // To be held while that many resident bytes are freed.
   Lease freeing(int64_t bytes);
 
+  // Counts bytes as resident for good, for work that must never wait. It holds use_reserve() while
+  // it has them allocated.
+  void reserve(int64_t bytes);
+  Lease use_reserve();
+
   // Marks bytes of the calling thread's lease as held by work that waits for the user's code. That
   // code may itself ask for memory, so it cannot count on these being returned.
   Lease pin(int64_t bytes);
@@ -57,6 +62,8 @@ class MemoryBudget {
   std::condition_variable changed_;
   int64_t capacity_ = std::numeric_limits<int64_t>::max();
   int64_t resident_ = 0;
+  int64_t reserve_ = 0;
+  bool reserve_in_use_ = false;
   int64_t leased_ = 0;
   int64_t leases_ = 0;
   int64_t next_ticket_ = 0;

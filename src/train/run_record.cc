@@ -12,6 +12,7 @@ namespace zerodrift {
 namespace {
 
 constexpr const char* kObservationLength = "max_observation_length";
+constexpr const char* kAgentLength = "agent_max_model_len";
 
 Json differing_keys(const Json& first, const Json& second, const std::string& prefix = "") {
   Json differing = Json::object();
@@ -65,6 +66,7 @@ Json RunRecord::to_json() const {
   if (!options.stop_strings.empty()) json[kTokenTexts] = token_texts_to_json(options);
   if (!hooks.empty()) json["hooks"] = hooks;
   if (observation_length) json[kObservationLength] = *observation_length;
+  if (agent_length) json[kAgentLength] = *agent_length;
   if (parent) {
     json["parent"] = {{"checkpoint", parent->checkpoint.string()},
                       {"step", parent->step},
@@ -89,9 +91,9 @@ RunRecord RunRecord::from_json(const Json& json, const std::string& source) {
       parent = {from.at("checkpoint").get<std::string>(), from.at("step"),
                 from.at("weights_digest"), from.at("optimizer_steps")};
     }
-    std::optional<int64_t> observation_length;
-    if (json.contains(kObservationLength))
-      observation_length = json[kObservationLength].get<int64_t>();
+    const auto length_of = [&](const char* key) {
+      return json.contains(key) ? std::optional(json[key].get<int64_t>()) : std::nullopt;
+    };
     return {options_from_json(values),
             json.at("model").get<std::string>(),
             json.at("config").get<Json::object_t>(),
@@ -103,7 +105,8 @@ RunRecord RunRecord::from_json(const Json& json, const std::string& source) {
             json.at("numerics_version"),
             json.value("hooks", std::map<std::string, std::string>()),
             parent,
-            observation_length};
+            length_of(kObservationLength),
+            length_of(kAgentLength)};
   } catch (const Json::exception& error) {
     fail("{} is damaged: {}", source, error.what());
   }

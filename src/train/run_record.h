@@ -38,6 +38,8 @@ struct RunRecord {
   std::optional<Parent> parent;
   // In a run of episodes: the largest Environment::max_observation_length that it has had.
   std::optional<int64_t> observation_length;
+  // In an agent's run: the largest max_model_len that it has had.
+  std::optional<int64_t> agent_length;
 
   // Of the weights that the first step updates.
   const std::string& first_digest() const {

@@ -126,7 +126,9 @@ void Run::resume(const Path& path) {
   Json data = std::move(record_.data);
   const auto observation_length =
       std::max(record_.observation_length, checkpoint.record.observation_length);
+  const auto agent_length = std::max(record_.agent_length, checkpoint.record.agent_length);
   record_ = checkpoint.record;
+  record_.agent_length = agent_length;
   record_.observation_length = observation_length;
   record_.data = std::move(data);
   if (total > record_.length.total()) {

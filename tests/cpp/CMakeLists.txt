@@ -22,7 +22,7 @@ if(ZERODRIFT_UNITY)
   merge_sources(support_sources support_units ${CMAKE_CURRENT_SOURCE_DIR} "." support)
   merge_folders(test_sources test_units ${CMAKE_CURRENT_SOURCE_DIR}
                 "base|tensor|kernels|io|ops|reward" "model|sequence|plan" "learn|generate"
-                "policy|sources|executor" "train|api" "episodes")
+                "policy|sources|executor" "train|api" "episodes|serve")
 endif()
 
 # Rigs, tiny models and the op table, which the CUDA tests use too. The linker sends the engine's

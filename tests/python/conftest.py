@@ -40,7 +40,7 @@ def make_trainer(model, prompt_rows, tmp_path):
     """Builds a trainer on `tmp_path / run`. Keywords that it does not name are options."""
 
     def make(run="run", *, rewards=variety, rows=prompt_rows, model=model, **options):
-        names = ("eval_dataset", "callbacks", "processing_class", *TOOLS, *HOOKS)
+        names = ("eval_dataset", "callbacks", "processing_class", *TOOLS, "agent", *HOOKS)
         arguments = {name: options.pop(name, None) for name in names}
         args = GRPOConfig(tmp_path / run, **{**SMALL_RUN, **options})
         return GRPOTrainer(model, rewards, args, rows, **arguments)

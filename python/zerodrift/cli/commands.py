@@ -26,6 +26,8 @@ ARGUMENTS = {argument.name: argument for argument in (
            help="Functions that the model may call, each a `file.py:function`."),
     Option("environment_factory", "any", None,
            "A `file.py:Class` whose instances play the episodes, or a dict of those by name."),
+    Option("agent", "str", None,
+           "A `file.py:function` that plays an episode through `base_url`, and gives its reward."),
     Option("num_prompts", "int", 64, minimum=1,
            help="Groups of episodes to play, if an environment needs no dataset."),
     Option("select_prompts", "str", None, "A `file.py:function` that chooses each batch's rows."),
@@ -38,6 +40,14 @@ ARGUMENTS = {argument.name: argument for argument in (
     Option("ranks", "int", 1, "Plan for this many ranks.", minimum=1),
     Option("json", "bool", False, "Print the result as JSON."),
     Option("output", "str", None, "Where to write the page. Unset means `report.html` in the run."),
+    Option("host", "str", "127.0.0.1", "The address to listen on. Any but loopback needs a key."),
+    Option("port", "int", 8000, "The port; 0 picks a free one."),
+    Option("api_key", "str", None,
+           "The key that requests must bear. Unset means the variable ZERODRIFT_API_KEY."),
+    Option("allow_unauthenticated", "bool", False, "Serve other hosts without a key."),
+    Option("served_model_name", "str", None, "What requests call it. Unset means `model`."),
+    Option("return_tokens_as_token_ids", "bool", False,
+           "In log-probs, write each token as `token_id:7`, unless a request says otherwise."),
 )}
 # fmt: on
 
@@ -59,7 +69,13 @@ _SAMPLING = {
     *("dataset_config", "dataset_split", "model_revision", "torch_dtype"),
 }
 _REWARDING = {"answer_column", "reward_weights", "reward_timeout", "max_prompt_length"}
-_PLAYING = {"max_tool_calling_iterations", "tool_timeout", "max_observation_length"}
+_PLAYING = {
+    *("max_tool_calling_iterations", "tool_timeout", "max_observation_length"),
+    *("agent_timeout", "max_model_len"),
+}
+_SERVING = ("serve_port", "max_model_len")
+# A request brings these itself.
+_NOT_SERVED = ("seed", "num_generations", "prompt_column", "system_prompt", "dataset_")
 _OUTPUT = ("output_dir", "overwrite_output_dir", "stop_after_steps", "save_")
 _MERGING = {
     "output_dir",
@@ -79,12 +95,17 @@ def _any(option: Option) -> bool:
 
 def _changes_no_bit(option: Option) -> bool:
     layout = option.engine and option.role == "layout"
-    return layout and not option.name.startswith((*_OUTPUT, *_RANKS, "lora_"))
+    return layout and not option.name.startswith((*_OUTPUT, *_RANKS, *_SERVING, "lora_"))
 
 
 def _affects_sampling(option: Option) -> bool:
     speed = _changes_no_bit(option) and option.name != "gradient_checkpointing"
     return speed or option.name in _SAMPLING
+
+
+def _affects_serving(option: Option) -> bool:
+    sampling = _affects_sampling(option) and not option.name.startswith(_NOT_SERVED)
+    return sampling or option.name == "max_model_len"
 
 
 def _affects_evaluation(option: Option) -> bool:
@@ -141,7 +162,7 @@ class Command:
 HOOKS = ("select_prompts", "advantage_func", "loss_func")
 _DATA = ("model", "dataset", *_MIXTURE, "eval_dataset")
 TOOLS = ("tools", "environment_factory")
-_TRAINING = (*_DATA, "reward_funcs", *TOOLS, *HOOKS)
+_TRAINING = (*_DATA, "reward_funcs", *TOOLS, "agent", *HOOKS)
 _SUPERVISED = (*_DATA, "formatting_func")
 
 COMMANDS = {
@@ -176,10 +197,27 @@ COMMANDS = {
         uses=_affects_sampling,
         shares_config=True,
     ),
+    "audit": Command(
+        "Measure how far another engine's log-probs are from exact ones.",
+        "inference:audit",
+        ("model", "dataset"),
+        uses=_affects_sampling,
+        shares_config=True,
+    ),
+    "serve": Command(
+        "Serve a model over OpenAI's API, with token ids and the learner's log-probs.",
+        "serve:serve",
+        (
+            *("model", "host", "port", "api_key", "allow_unauthenticated"),
+            *("served_model_name", "return_tokens_as_token_ids"),
+        ),
+        uses=_affects_serving,
+        shares_config=True,
+    ),
     "eval": Command(
         "Measure mean reward and pass@k, with their standard errors.",
         "inference:evaluate",
-        (*_DATA, "reward_funcs", *TOOLS, "num_prompts"),
+        (*_DATA, "reward_funcs", *TOOLS, "agent", "num_prompts"),
         uses=_affects_evaluation,
         shares_config=True,
     ),
@@ -245,6 +283,11 @@ class Request:
         """An environment may bring its own prompts and its own reward."""
         has_one = self.arguments.get("environment_factory") is not None
         return self.arguments.get(name) if has_one else self.require(name)
+
+    def reward_funcs(self) -> Any:
+        if self.arguments.get("agent") is not None:
+            return self.arguments.get("reward_funcs")
+        return self.require_unless_environment("reward_funcs")
 
     def run(self) -> None:
         with contextlib.ExitStack() as shown:

@@ -1,4 +1,4 @@
-"""`generate`, `score`, `eval` and `merge`."""
+"""`generate`, `score`, `audit`, `eval` and `merge`."""
 
 import contextlib
 import dataclasses
@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from zerodrift import _engine, evaluation
+from zerodrift.audit.figures import audit_samples
+from zerodrift.audit.samples import read_samples
 from zerodrift.cli.commands import ARGUMENTS, TOOLS, Request
 from zerodrift.data import Dataset, Rows, read_rows
+from zerodrift.episodes.agent import Agent
 from zerodrift.episodes.toolbox import Toolbox
 from zerodrift.errors import InputError
 from zerodrift.mixture import DatasetMixtureConfig, get_dataset
@@ -81,17 +84,8 @@ def generate(request: Request) -> None:
             tokenizer = model.require_tokenizer()
             sampled = [one["ids"] for group in rollout["groups"] for one in group["completions"]]
             may_end_at_once = not notice_empty_completions(tokenizer.decode(sampled), tokenizer)
-        for group in rollout["groups"]:
-            for completion in group["completions"]:
-                ids = completion["ids"]
-                record = {
-                    "prompt_ids": group["prompt_ids"],
-                    "completion_ids": ids,
-                    "completion": model.tokenizer.decode([ids])[0] if model.tokenizer else None,
-                    "logprobs": completion["logprobs"],
-                    "finish_reason": "stop" if completion["finished"] else "length",
-                }
-                print(json_line(record), flush=True)
+        for record in evaluation.completion_records(rollout, model):
+            print(json_line(record), flush=True)
 
 
 def score(request: Request) -> None:
@@ -110,6 +104,14 @@ def score(request: Request) -> None:
             print(json_line({"logprobs": logprobs}), flush=True)
 
 
+def audit(request: Request) -> None:
+    settings = settings_of(request)
+    rows = _raw_rows(request.require("dataset"), settings)
+    model = Model.find(request.require("model"), settings)
+    samples = list(read_samples(rows, model))
+    print(json_line(audit_samples(samples, model.load_policy(), model.options)))
+
+
 def evaluate(request: Request) -> None:
     request = with_mixture(request)
     settings = settings_of(request)
@@ -117,13 +119,14 @@ def evaluate(request: Request) -> None:
     group_size = 1 if settings["temperature"] == 0 else settings["num_generations"]
     settings.values.setdefault("num_generations", group_size)
     toolbox = toolbox_of(request)
-    notice_idle_options(toolbox, settings)
-    dataset = _rows_to_evaluate(request, settings, toolbox)
+    agent = Agent.of(request.arguments.get("agent"), toolbox)
+    notice_idle_options(toolbox, agent, settings)
+    dataset = _rows_to_evaluate(request, settings, toolbox, agent)
     model = Model.find(request.require("model"), settings)
-    rewards = request.require_unless_environment("reward_funcs")
-    task = Task(dataset, rewards, model, settings, toolbox)
+    rewards = request.reward_funcs()
+    task = Task(dataset, rewards, model, settings, toolbox, agent)
     model, at_once = task.model, settings["max_running_sequences"]
-    if toolbox is not None:
+    if toolbox or agent:
         model = dataclasses.replace(model, options=model.options | task.memory_options())
     with _rollouts_file(request.options.get("output_dir")) as keep:
         figures = evaluation.evaluate(
@@ -136,7 +139,9 @@ def toolbox_of(request: Request) -> Toolbox | None:
     return Toolbox.of(*map(request.arguments.get, TOOLS))
 
 
-def _rows_to_evaluate(request: Request, settings: Settings, toolbox: Toolbox | None) -> Dataset:
+def _rows_to_evaluate(
+    request: Request, settings: Settings, toolbox: Toolbox | None, agent: Agent | None
+) -> Dataset:
     arguments, part = request.arguments, None
     if arguments.get("eval_dataset") or settings["eval_split"] or settings["eval_config"]:
         source = arguments.get("eval_dataset") or request.require("dataset")
@@ -147,7 +152,7 @@ def _rows_to_evaluate(request: Request, settings: Settings, toolbox: Toolbox | N
         return read_dataset(blank_rows(toolbox, count), settings, toolbox=toolbox)
     if "num_prompts" in arguments:
         raise InputError("num_prompts is for an environment with no dataset")
-    return read_dataset(source, settings, part, toolbox)
+    return read_dataset(source, settings, part, toolbox, agent)
 
 
 @contextlib.contextmanager
@@ -211,11 +216,4 @@ def _completion_ids(rows: Rows, index: int, model: Model) -> list[int]:
 
 
 def _ids(rows: Rows, index: int, column: str, model: Model) -> list[int]:
-    ids = rows.rows[index].get(column)
-    if not isinstance(ids, list) or not all(type(id_) is int and 0 <= id_ < 2**31 for id_ in ids):
-        raise InputError(f"{rows.locate(index)}: {column} must be a list of token ids")
-    if not ids and column == "prompt_ids":
-        raise InputError(f"{rows.locate(index)}: prompt_ids is empty")
-    limit = model.options.get("valid_vocab_size") if column == "completion_ids" else None
-    model.check_ids(ids, f"{rows.locate(index)}: {column}", limit)
-    return ids
+    return model.checked_ids(rows.rows[index].get(column), rows.locate(index), column)

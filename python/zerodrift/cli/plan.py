@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from zerodrift import _engine
+from zerodrift import _engine, serving, worker
 from zerodrift.cli.commands import Request
 from zerodrift.cli.inference import settings_of, toolbox_of, with_mixture
+from zerodrift.episodes.agent import Agent
 from zerodrift.episodes.dialect import Dialect
 from zerodrift.episodes.player import observation_length
 from zerodrift.episodes.toolbox import Toolbox
@@ -27,14 +28,21 @@ def plan(request: Request) -> None:
     settings = settings_of(request)
     model = Model.find(request.require("model"), settings, weights=False)
     request, options = with_mixture(request), model.options
-    observation = None
+    observation = agent = None
     if settings.method == "grpo":
-        if toolbox := toolbox_of(request):
+        toolbox, worker_bytes = toolbox_of(request), 0
+        agent = Agent.of(request.arguments.get("agent"), toolbox)
+        if agent or settings["serve_port"] is not None:
+            options = serving.with_service(model, settings, in_run=True).options
+            if model.tokenizer is not None:
+                model.for_conversations(settings)  # The worker loads the tokenizer.
+                worker_bytes = worker.lasting_bytes()
+        if toolbox is not None:
             observation = observation_length(toolbox, settings)
             worker_bytes = Dialect(toolbox, model.require_tokenizer(), settings).worker_bytes
-            if (limit := memory_limit(settings).limit) is not None:
-                options = options | {"max_memory": max(1, limit - worker_bytes)}
-        length = _longest_prompt(request, model, settings, toolbox)
+        if worker_bytes and (limit := memory_limit(settings).limit) is not None:
+            options = options | {"max_memory": max(1, limit - worker_bytes)}
+        length = 1 if agent else _longest_prompt(request, model, settings, toolbox)
     elif (source := request.arguments.get("dataset")) is not None:
         formatting_func = request.arguments.get("formatting_func")
         rows, layout = read_examples(source, training_part(settings), settings, formatting_func)
@@ -43,7 +51,7 @@ def plan(request: Request) -> None:
     elif (length := settings["max_length"]) is None or settings["packing"]:
         raise InputError("plan needs the rows' lengths: give --dataset")
     ranks = request.arguments.get("ranks", 1)
-    result = _engine.plan(str(model.folder), options, length, ranks, observation)
+    result = _engine.plan(str(model.folder), options, length, ranks, observation, agent is not None)
     print(json_line(result) if request.arguments.get("json") else _describe(result))
 
 

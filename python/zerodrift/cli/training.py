@@ -16,8 +16,8 @@ def train(request: Request) -> None:
     args = GRPOConfig(**request.options)
     request = with_mixture(request)
     model = request.require("model")
-    rewards, rows = map(request.require_unless_environment, ("reward_funcs", "dataset"))
-    functions = {name: request.arguments.get(name) for name in (*TOOLS, *HOOKS)}
+    rewards, rows = request.reward_funcs(), request.require_unless_environment("dataset")
+    functions = {name: request.arguments.get(name) for name in (*TOOLS, "agent", *HOOKS)}
     held_out = _eval_dataset(request, args)
     _run(GRPOTrainer(model, rewards, args, rows, held_out, **functions), held_out)
 

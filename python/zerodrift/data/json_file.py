@@ -61,7 +61,9 @@ def _tables_in(document: Row) -> dict[str, list[Any]]:
     return {
         name: value
         for name, value in document.items()
-        if _is_list_of(value, dict) and "role" not in value[0]
+        if _is_list_of(value, dict)
+        and "role" not in value[0]  # a conversation
+        and not (name == "choices" and "finish_reason" in value[0])  # a server's reply
     }
 
 

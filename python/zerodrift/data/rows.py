@@ -36,7 +36,7 @@ def collect(placed_rows: Iterable[PlacedRow], source: str, memory: MemoryLimit) 
     for place, row in placed_rows:
         if len(result.rows) % ROWS_PER_CHECK == 0:
             memory.check(f"reading {place}")
-        _check_nesting(row, place, MAX_NESTING)
+        check_nesting(row, place)
         result.rows.append(row)
         result.places.append(place)
     if not result.rows:
@@ -85,7 +85,7 @@ def excerpt(value: object) -> str:
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
-def _check_nesting(value: object, place: str, levels_left: int) -> None:
+def check_nesting(value: object, place: str, levels_left: int = MAX_NESTING) -> None:
     if isinstance(value, dict):
         value = value.values()
     elif not isinstance(value, (list, tuple)):
@@ -94,4 +94,4 @@ def _check_nesting(value: object, place: str, levels_left: int) -> None:
         raise too_deep(place)
     for item in value:
         if not isinstance(item, (str, int)):
-            _check_nesting(item, place, levels_left - 1)
+            check_nesting(item, place, levels_left - 1)

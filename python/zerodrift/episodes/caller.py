@@ -10,9 +10,9 @@ from __future__ import annotations
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from typing import Any
 
+from zerodrift.episodes.raised import Raised, outcome
 from zerodrift.episodes.toolbox import Toolbox
 from zerodrift.errors import RunError
 from zerodrift.relay import Relay
@@ -20,13 +20,6 @@ from zerodrift.rewards.watchdog import Stopped, Watchdog
 from zerodrift.tracebacks import users_frames
 
 CANCELLED = "the episodes were cancelled"
-
-
-@dataclass(frozen=True)
-class Raised:
-    """Stands in the place of a result."""
-
-    error: BaseException
 
 
 class Caller:
@@ -52,7 +45,7 @@ class Caller:
         return await self.finish(who, result) if inspect.isawaitable(result) else result
 
     async def finish(self, who: str, awaitable: Awaitable[Any]) -> Any:
-        running = asyncio.wrap_future(self._toolbox.loop.submit(_outcome(awaitable)))
+        running = asyncio.wrap_future(self._toolbox.loop.submit(outcome(awaitable)))
         try:
             return await asyncio.wait_for(running, self._timeout)
         except asyncio.TimeoutError:
@@ -77,10 +70,3 @@ class Caller:
 
     def _too_late(self, who: str) -> str:
         return f"{who} did not return within tool_timeout ({self._timeout:g} seconds)"
-
-
-async def _outcome(awaitable: Awaitable[Any]) -> Any:
-    try:
-        return await awaitable
-    except BaseException as error:  # SystemExit would end the loop, and leave the caller waiting.
-        return Raised(error)

@@ -8,14 +8,12 @@ from zerodrift import worker
 from zerodrift.episodes.episode import Episode
 from zerodrift.episodes.toolbox import Toolbox
 from zerodrift.episodes.transcript import Message
-from zerodrift.memory import MIB, resident_bytes
 from zerodrift.options import Settings
 from zerodrift.terminal import notice
 from zerodrift.text import Tokenizer
 from zerodrift.text.turns import Turn
 
 LONGEST_RESULTS = 1 << 20  # characters from one turn's tools; more are not even encoded
-_WORKER_GROWTH = 32 * MIB
 
 
 class Dialect:
@@ -28,7 +26,7 @@ class Dialect:
         if self._format is not None and not self._format.shows_schemas:
             notice("the chat template does not show the tools; describe them in the prompt")
         # To come off `max_memory`: the process that runs transformers is needed for every turn.
-        self.worker_bytes = worker.call(resident_bytes) + _WORKER_GROWTH
+        self.worker_bytes = worker.lasting_bytes()
 
     @property
     def stop_tokens(self) -> tuple[int, ...]:

@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from zerodrift.data.rows import excerpt
-from zerodrift.episodes.caller import Caller, Raised
+from zerodrift.episodes.caller import Caller
 from zerodrift.episodes.inspection import Function
+from zerodrift.episodes.raised import Raised
 from zerodrift.episodes.toolbox import Kind
 from zerodrift.episodes.transcript import Message, Transcript
 from zerodrift.errors import RunError

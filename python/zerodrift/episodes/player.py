@@ -10,9 +10,10 @@ from collections.abc import Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from zerodrift.episodes.caller import CANCELLED, Caller, Raised
+from zerodrift.episodes.caller import CANCELLED, Caller
 from zerodrift.episodes.dialect import LONGEST_RESULTS, Dialect
 from zerodrift.episodes.episode import Episode
+from zerodrift.episodes.raised import Raised
 from zerodrift.episodes.toolbox import Kind, Toolbox
 from zerodrift.episodes.transcript import Message
 from zerodrift.errors import InputError, RunError

@@ -36,6 +36,20 @@ class Transcript:
         return [*earlier, {**last, "content": last.get("content", "") + self.observation}]
 
 
+@dataclasses.dataclass
+class AgentTranscript:
+    prompt: str | list[Message]  # of its shortest request
+    messages: list[Message]  # what its longest request and the reply have after that
+    reward: float | None
+
+    @classmethod
+    def of(cls, completion: Completion) -> AgentTranscript:
+        return cls(**json.loads(completion["transcript"]))
+
+    def dumps(self) -> str:
+        return json.dumps(vars(self), default=str)
+
+
 def tool_metrics(transcripts: Sequence[Transcript]) -> dict[str, float]:
     calls = sum(one.calls for one in transcripts)
     return {

@@ -75,7 +75,7 @@ _GRPO_ONLY = """
     reward_timeout log_completions num_completions_to_print num_generations_eval
     steps_per_generation generation_batch_size num_iterations repetition_penalty generation_kwargs
     vllm_structured_outputs_regex vllm_guided_decoding_regex reward_model_name_or_path
-    max_tool_calling_iterations tool_timeout max_observation_length
+    max_tool_calling_iterations tool_timeout max_observation_length agent_timeout
     log_unique_prompts log_completions_hub_repo
 """
 

@@ -46,6 +46,9 @@ _PACKAGE_OPTIONS = (
     Option("tool_timeout", "float", 600.0, role="layout", optional=True, minimum=0,
            help="Seconds that one call of a tool, or of an environment's `reset`, may take before "
                 "the run stops; 0 sets no limit."),
+    Option("agent_timeout", "float", 3600.0, role="layout", optional=True, minimum=0,
+           help="Seconds that an agent may take over one episode, sampling included, before the "
+                "run stops; 0 sets no limit."),
     Option("max_observation_length", "int", 1024, role="layout", minimum=0,
            help="Most tokens that an environment's `reset` may add to a prompt. Memory is planned "
                 "for it."),

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from zerodrift.episodes.transcript import Transcript, last_turn, tool_metrics
+from zerodrift.episodes.transcript import AgentTranscript, Transcript, last_turn, tool_metrics
 from zerodrift.rewards.loading import RewardFunction, is_built_in
 from zerodrift.rewards.outputs import copy_containers, jsonable
 from zerodrift.rewards.signature import RENDERED_PROMPTS
@@ -106,9 +106,36 @@ class EpisodeBatch(Batch):
         return list(map(_in_style_of, self.rows, decode(list(map(last_turn, self._sampled)))))
 
     def _render(self, group: Group, function: RewardFunction) -> list[str]:
-        own = [one.get("own_prompt_ids", []) for one in group["completions"]]
-        prompts = [group["prompt_ids"] + ids for ids in own]
-        return self._tokenizer.decode(prompts, skip_special_tokens=False)
+        return _own_prompts(group, self._tokenizer)
+
+
+class AgentBatch(Batch):
+    """As `EpisodeBatch`. The ids are those of each episode's first trajectory."""
+
+    @functools.cached_property
+    def transcripts(self) -> list[AgentTranscript]:
+        return [AgentTranscript.of(completion) for completion in self._sampled]
+
+    def notes(self) -> list[dict[str, Any]]:
+        pairs = zip(super().notes(), self.transcripts, strict=True)
+        return [note | {"messages": jsonable(one.messages)} for note, one in pairs]
+
+    def _prompts(self) -> list[Any]:
+        return [one.prompt for one in self.transcripts]
+
+    def _completions(self, function: RewardFunction) -> list[Any]:
+        if not is_built_in(function):
+            return [copy_containers(one.messages) for one in self.transcripts]
+        last = [one.messages[-1]["content"] if one.messages else "" for one in self.transcripts]
+        return list(map(_in_style_of, self.rows, last))
+
+    def _render(self, group: Group, function: RewardFunction) -> list[str]:
+        return _own_prompts(group, self._tokenizer)
+
+
+def _own_prompts(group: Group, tokenizer: Tokenizer) -> list[str]:
+    own = [one.get("own_prompt_ids", []) for one in group["completions"]]
+    return tokenizer.decode([group["prompt_ids"] + ids for ids in own], skip_special_tokens=False)
 
 
 def _in_style_of(row: Mapping[str, Any], text: str) -> Any:

@@ -12,6 +12,7 @@ _ROLLOUT_FIELDS = {
     *("step", "policy_version", "row", "prompt", "prompt_ids", "completion", "completion_ids"),
     *("logprobs", "finish_reason", "reward", "rewards", "advantage"),
     *("batch", "group", "weights_digest", "dynamic_sampling/place", "advantage_func/values"),
+    *("agent/requests", "agent/later_trajectories"),
 }
 _EPISODE_FIELDS = {"messages", "completion_mask"}
 _LARGEST_REWARD = 1e100  # Beyond it, squares overflow.
@@ -24,16 +25,20 @@ def checked_rewards(returned: Any, name: str, count: int) -> list[float | None]:
         raise RunError(f"{who} must return a list of {count} rewards, not {excerpt(returned)}")
     if len(returned) != count:
         raise RunError(f"{who} returned {len(returned)} rewards for {count} completions")
-    rewards: list[float | None] = []
-    for index, value in enumerate(returned):
-        number = math.nan if value is None else _as_float(value)
-        if number is None or abs(number) > _LARGEST_REWARD:
-            raise RunError(
-                f"{who} returned {excerpt(value)} for completion {index}; "
-                f"a reward is a finite number or None, and at most {_LARGEST_REWARD:g} in size"
-            )
-        rewards.append(None if math.isnan(number) else number)
-    return rewards
+    return [
+        as_reward(value, f"{who} returned {excerpt(value)} for completion {index}")
+        for index, value in enumerate(returned)
+    ]
+
+
+def as_reward(value: Any, origin: str) -> float | None:
+    number = math.nan if value is None else _as_float(value)
+    if number is None or abs(number) > _LARGEST_REWARD:
+        raise RunError(
+            f"{origin}; a reward is a finite number or None, "
+            f"and at most {_LARGEST_REWARD:g} in size"
+        )
+    return None if math.isnan(number) else number
 
 
 def as_list(returned: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from zerodrift.errors import InputError, RunError
 from zerodrift.event_loop import EventLoop
-from zerodrift.rewards.batch import Batch, EpisodeBatch
+from zerodrift.rewards.batch import AgentBatch, Batch, EpisodeBatch
 from zerodrift.rewards.diagnosis import notice_decimal_commas, notice_empty_completions
 from zerodrift.rewards.loading import RewardFunction, fingerprint, is_built_in, load_reward, name_of
 from zerodrift.rewards.outputs import BatchLog, as_list, checked_rewards
@@ -20,9 +20,12 @@ from zerodrift.rewards.tags import SpecialTags
 from zerodrift.rewards.watchdog import Lane, Stopped, Watchdog
 from zerodrift.tracebacks import raised, users_frames
 
+AGENT = "agent"  # the name of the reward that an agent returns
+
 if TYPE_CHECKING:
     from zerodrift._engine import Rollout, Scores
     from zerodrift.data import Dataset
+    from zerodrift.episodes.agent import Agent
     from zerodrift.episodes.toolbox import Toolbox
     from zerodrift.text import Tokenizer
 
@@ -43,20 +46,24 @@ class RewardRunner:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         timeout: float | None = None,
         toolbox: Toolbox | None = None,
+        agent: Agent | None = None,
     ) -> None:
         specs: Any = reward_funcs if isinstance(reward_funcs, (list, tuple)) else [reward_funcs]
         functions = [] if reward_funcs is None else [load_reward(spec) for spec in specs]
         self.given_count = len(functions)  # The environments' own follow those.
         has_environments = toolbox is not None and toolbox.has_environments
         self._functions = _by_unique_name([*functions, *(toolbox.rewards() if toolbox else ())])
-        if not self._functions:
+        if agent is not None and AGENT in self._functions:
+            raise InputError(f"a reward function is called {AGENT!r}, like the agent's; rename it")
+        if not self._functions and agent is None:
             raise InputError(
                 "reward_funcs is empty; give at least one, such as 'numeric'"
                 + ", or give the environment a method get_reward" * has_environments
             )
         self._toolbox = toolbox
         self._more_keywords = ["environments"] if has_environments else []
-        self._loop = toolbox.loop if toolbox else EventLoop()
+        self._has_agent = agent is not None
+        self._loop = owner.loop if (owner := toolbox or agent) else EventLoop()
         self._lane = toolbox.lane if toolbox else Lane()
         self._dataset = dataset
         self._tokenizer = tokenizer
@@ -65,11 +72,11 @@ class RewardRunner:
         self._watchdog: Watchdog | None = None
         self._cancelled = False
         self._tags = SpecialTags(tokenizer)
-        self._watching_for_empty = isinstance(dataset.rows[0]["prompt"], str)
+        self._watching_for_empty = agent is None and isinstance(dataset.rows[0]["prompt"], str)
 
     @property
     def names(self) -> list[str]:
-        return list(self._functions)
+        return [*self._functions, *[AGENT] * self._has_agent]
 
     def fingerprints(self) -> dict[str, str]:
         return {name: fingerprint(function) for name, function in self._functions.items()}
@@ -98,7 +105,7 @@ class RewardRunner:
     ) -> Scores:
         self._cancelled = False
         batch = self._batch(rollout)
-        log = BatchLog(len(batch.rows), episodes=self._toolbox is not None)
+        log = BatchLog(len(batch.rows), episodes=self._toolbox is not None or self._has_agent)
         if self._watching_for_empty and notice_empty_completions(batch.texts, self._tokenizer):
             self._watching_for_empty = False
         own = {key: getattr(log, key) for key in ("log_metric", "log_extra")}
@@ -106,6 +113,10 @@ class RewardRunner:
         if self._more_keywords:
             own["environments"] = list(environments)
         rewards = self._call_all(functools.partial(batch.supply, own), len(batch.rows))
+        if isinstance(batch, AgentBatch):
+            rewards[AGENT] = [one.reward for one in batch.transcripts]
+            if not self._functions and set(rewards[AGENT]) == {None}:
+                raise RunError("the agent returned None in every episode; return each one's reward")
         notes = [note | log.extras(index) for index, note in enumerate(batch.notes())]
         return {"rewards": rewards, "notes": notes, "metrics": batch.metrics() | log.metrics()}
 
@@ -116,7 +127,7 @@ class RewardRunner:
         return functools.partial(self._batch(rollout).supply, given)
 
     def _batch(self, rollout: Rollout) -> Batch:
-        kind = Batch if self._toolbox is None else EpisodeBatch
+        kind = AgentBatch if self._has_agent else EpisodeBatch if self._toolbox else Batch
         return kind(rollout, self._dataset, self._tokenizer, self._tags, self._chat_template_kwargs)
 
     def _bindings(self) -> dict[str, dict[str, str]]:

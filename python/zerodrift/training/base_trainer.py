@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
@@ -21,6 +21,7 @@ from zerodrift.training.best import STATE_FIELDS, BestModel
 from zerodrift.training.cadence import Cadence
 from zerodrift.training.callbacks import Callbacks
 from zerodrift.training.evaluations import Evaluations, measure
+from zerodrift.training.generation import generate
 from zerodrift.training.inputs import Inputs
 from zerodrift.training.launchers import refuse_torch_launchers
 from zerodrift.training.progress import show_evaluation
@@ -72,6 +73,7 @@ class BaseTrainer(TrlMembers, Generic[Config]):
         self._processing_class = processing_class
         self._state = TrainerState()
         self._session: Session | None = None
+        self._base_url: str | None = None
         self._awaits_fork = settings["fork_from"] is not None
         listeners = Callbacks(self._args, self._state, processing_class)
         for callback in callbacks or ():
@@ -172,12 +174,37 @@ class BaseTrainer(TrlMembers, Generic[Config]):
     def _train(self, resume: bool | str) -> TrainOutput:
         self._session = Session(self._run, self.evaluate, resume)
         try:
-            output = self._session.train()
+            with self._serving() as self._base_url:
+                output = self._session.train()
         finally:
-            self._session = None
+            self._session = self._base_url = None
         if self._args.push_to_hub and not output.metrics["stopped"]:
             self._push(self._folder / "final")
         return output
+
+    def _serving(self) -> AbstractContextManager[str | None]:
+        if self._settings["serve_port"] is None:
+            return nullcontext()
+        from zerodrift.serving.live import serving
+
+        inputs = self._inputs
+        return serving(inputs.model_name, self._run.engine.policy, inputs.model, self._settings)
+
+    @property
+    def base_url(self) -> str | None:
+        """Where `serve_port` serves the live policy, during `train` and on the first rank."""
+        return self._base_url
+
+    def generate(self, prompts: Any, **sampling: Any) -> list[dict[str, Any]]:
+        """Samples the live policy, from any thread, and changes nothing about training.
+
+        A prompt is text, a conversation or token ids. `sampling` holds options such as `seed`,
+        `temperature` and `num_generations`, which here defaults to 1. Each completion's record
+        has the fields of `zerodrift generate`, and `policy_version`.
+        """
+        self._require_weights("generate")
+        engine, model = self._run.engine, self._inputs.model
+        return generate(engine.policy, model, self._settings, prompts, sampling)
 
     def evaluate(self, eval_dataset: Any = None) -> dict[str, Any]:
         """Measures the current weights on held-out rows. It changes nothing about training."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from zerodrift import _engine, evaluation
 from zerodrift.data import Rows, Selection
+from zerodrift.episodes.agent import Agent
 from zerodrift.episodes.toolbox import Toolbox
 from zerodrift.errors import InputError
 from zerodrift.options import Settings
@@ -29,20 +30,22 @@ class GrpoInputs(Inputs[Task]):
         hooks: Mapping[str, Any],
         tools: Any = None,
         environment_factory: Any = None,
+        agent: Any = None,
     ) -> None:
         super().__init__(model, source, settings)
         self._reward_funcs = reward_funcs
         with phase("loading the tools"):
             self._toolbox = toolbox = Toolbox.of(tools, environment_factory)
-        notice_idle_options(toolbox, settings)
+            self._agent = Agent.of(agent, toolbox)
+        notice_idle_options(toolbox, self._agent, settings)
         slices = settings["rollout_slices"]
         if source is None:
             source = self._blank_rows(settings["prompts_per_step"] * slices)
         with phase("reading the dataset"):
-            dataset = read_dataset(source, settings, toolbox=toolbox)
+            dataset = read_dataset(source, settings, toolbox=toolbox, agent=self._agent)
         found = self._find_model(model, processing_class)
         with phase("preparing the prompts and the rewards"):
-            self.task = Task(dataset, reward_funcs, found, settings, toolbox)
+            self.task = Task(dataset, reward_funcs, found, settings, toolbox, self._agent)
             self.model = self.task.model
             self.hooks = Hooks(hooks, self.task)
         batches = len(self.task.usable_rows) // (settings["prompts_per_step"] * slices)
@@ -81,11 +84,14 @@ class GrpoInputs(Inputs[Task]):
         return super().description() | self.hooks.description()
 
     def _held_out(self, source: Any, part: Selection) -> Task:
-        dataset = read_dataset(source, self.settings, part, self._toolbox)
-        return Task(dataset, self._reward_funcs, self.model, self.settings, self._toolbox)
+        dataset = read_dataset(source, self.settings, part, self._toolbox, self._agent)
+        return Task(
+            dataset, self._reward_funcs, self.model, self.settings, self._toolbox, self._agent
+        )
 
     def _batch_in_words(self) -> str:
         settings, noun = self.settings, "episodes" if self._toolbox else "completions"
+        noun = "episodes, with replies" if self._agent else noun
         return (
             f"{settings['prompts_per_step']:,} of {len(self.task.usable_rows):,} prompts x "
             f"{settings['num_generations']} {noun} of up to "
@@ -93,4 +99,9 @@ class GrpoInputs(Inputs[Task]):
         )
 
     def _engine_data(self) -> dict[str, Any]:
-        return {"prompts": self.task.prompts, "environment": self.task.player}
+        task = self.task
+        return {"prompts": task.prompts, "environment": task.player, "agent": task.harness}
+
+    @property
+    def has_agent(self) -> bool:
+        return self._agent is not None

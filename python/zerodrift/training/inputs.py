@@ -93,13 +93,17 @@ class Inputs(abc.ABC, Generic[AnyTask]):
 
     def summary(self, options: dict[str, Any]) -> Summary:
         folder, batch = str(self.model.folder), self._batch_in_words()
-        lengths = self.task.longest, self.observation_length
+        lengths = self.task.longest, self.observation_length, self.has_agent
         return Summary(self.model_name, folder, options, lengths, batch, self.settings)
 
     @property
     def observation_length(self) -> int | None:
         """None unless the completions are episodes."""
         return None
+
+    @property
+    def has_agent(self) -> bool:
+        return False
 
     def load_engine(self, options: dict[str, Any]) -> _engine.Trainer:
         """Its paths are absolute, as a reward may change the working directory."""

@@ -18,7 +18,8 @@ _UNSUPPORTED_ARGUMENTS = {
     "grpo": {
         **_UNSUPPORTED_IN_BOTH,
         "reward_processing_classes": "Call a reward model from inside a reward function.",
-        "rollout_func": "The engine samples, since the learner must match it bit for bit.",
+        "rollout_func": "The engine samples, since the learner must match it bit for bit. "
+        "Give your loop as agent.",
     },
     "sft": {
         **_UNSUPPORTED_IN_BOTH,
@@ -78,6 +79,7 @@ _ARGUMENTS = (
     "formatting_func",
     "tools",
     "environment_factory",
+    "agent",
 )
 _TORCH_OBJECTS = (
     *("ref_model", "model_wrapped", "optimizer", "lr_scheduler", "generation_config"),

@@ -108,6 +108,8 @@ class Session:
             hooks = run.inputs.hooks.for_engine(self._relay.call, self._state_at)
             if (player := run.inputs.task.player) is not None:
                 playing = player.playing(self._relay)
+            if (harness := run.inputs.task.harness) is not None:
+                playing = harness.playing(run.engine.policy)
         listeners = (self._on_step, notice, self._on_start, self._on_save)
         with phase("training"), playing:
             return run.engine.train(

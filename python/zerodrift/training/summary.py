@@ -28,7 +28,8 @@ class Summary:
         name: str,
         folder: str,
         options: Mapping[str, Any],
-        lengths: tuple[int, int | None],  # of the longest prompt, and of an episode's observation
+        # Of the longest prompt and of an episode's observation, and whether an agent plays.
+        lengths: tuple[int, int | None, bool],
         batch: str,
         settings: Settings,
     ) -> None:
@@ -37,7 +38,7 @@ class Summary:
             return
         ranks = _engine.launched_ranks()
         try:
-            plan = _engine.plan(folder, options, lengths[0], ranks, lengths[1])
+            plan = _engine.plan(folder, options, lengths[0], ranks, *lengths[1:])
         except InputError:
             return  # The engine is about to refuse the run, on every rank.
         total, trained = plan["parameters"], plan["trained_parameters"]

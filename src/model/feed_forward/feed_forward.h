@@ -18,6 +18,7 @@ class RouterObserver {
 struct FeedForwardContext {
   ExpertDispatcher* dispatcher = nullptr;  // null if every expert's weights are here
   RouterObserver* observer = nullptr;
+  std::span<float> route_margins;  // by row, or empty; see lower_to_margins
 };
 
 class FeedForward {

@@ -63,6 +63,9 @@ RoutedExperts::RoutedExperts(const Scope& scope, int64_t hidden, const MoeSpec& 
 Var RoutedExperts::forward(const Pass& pass, const Var& x,
                            const FeedForwardContext& context) const {
   const Var logits = linear(pass, x, router_, Precision::kFloat32);
+  if (!context.route_margins.empty()) {
+    lower_to_margins(pass, logits.value, router_bias_, rule_, context.route_margins);
+  }
   const auto experts = [this](const Pass& by_expert, const Var& rows) {
     return experts_.forward(by_expert, rows, {});
   };

@@ -7,8 +7,17 @@ void measure_length(const std::string& what, const Trajectory* completion, Metri
   for (const auto& [name, fold] :
        {std::pair("mean", Fold::kMean), {"min", Fold::kMin}, {"max", Fold::kMax}}) {
     Statistic& statistic = metrics.declare(fmt::format("completions/{}_{}", name, what), fold);
-    if (completion != nullptr) statistic.add(static_cast<double>(completion->target_count()));
+    if (completion != nullptr)
+      statistic.add(static_cast<double>(completion->episode_target_count()));
   }
+}
+
+void measure_agent(const Trajectory& episode, Metrics& metrics) {
+  size_t requests = episode.requests.size();
+  for (const Trajectory& later : episode.later) requests += later.requests.size();
+  metrics.declare("agent/requests", Fold::kMean).add(static_cast<double>(requests));
+  metrics.declare("agent/trajectories", Fold::kMean)
+      .add(requests == 0 ? 0 : static_cast<double>(1 + episode.later.size()));
 }
 
 }  // namespace
@@ -29,6 +38,8 @@ void measure_batch(const GradedBatch& graded, Range groups, Metrics& metrics) {
       measure_length("length", &completion, metrics);
       measure_length("terminated_length", completion.finished ? &completion : nullptr, metrics);
       metrics.declare("completions/clipped_ratio", Fold::kMean).add(completion.finished ? 0 : 1);
+      if (completion.tokens.empty() || !completion.requests.empty())
+        measure_agent(completion, metrics);
     }
   }
   if (batch.refill) {

@@ -66,7 +66,7 @@ std::future<Batch> RolloutPipeline::sample(int64_t index, int64_t attempt,
                       task_.prompts(wanted)};
   request.sampling.first_prompt = attempt * std::ssize(request.prompts);
   if (task_.places) request.sampling.places = task_.places(index);
-  if (task_.environment) return play(index, std::move(request));
+  if (task_.plays_episodes()) return play(index, std::move(request));
 
   // No other thread's update may come between the sampling and check_one_group().
   std::unique_lock<std::recursive_mutex> same_version;
@@ -84,13 +84,16 @@ std::future<Batch> RolloutPipeline::sample(int64_t index, int64_t attempt,
 }
 
 std::future<Batch> RolloutPipeline::play(int64_t index, rpc::Sample request) {
-  auto episodes = executor_.play(std::move(request), task_.environment(index),
-                                 [this] { return abandoning_ || stop_.requested(); });
+  const auto cancelled = [this] { return abandoning_ || stop_.requested(); };
+  auto episodes = task_.agent
+                      ? executor_.play(std::move(request), task_.agent(index), cancelled)
+                      : executor_.play(std::move(request), task_.environment(index), cancelled);
   auto played =
       std::async(std::launch::async, [this, index, episodes = std::move(episodes)]() mutable {
         const StandardFloatMode mode;
         try {
           Batch batch{index, episodes.get()};
+          if (task_.agent && !task_.replays) check_agent_asked(batch);
           if (!task_.replays) batch.rewards = reward(batch);
           return batch;
         } catch (...) {
@@ -109,9 +112,23 @@ std::future<Batch> RolloutPipeline::play(int64_t index, rpc::Sample request) {
   });
 }
 
+// Here, and not at the update, so that the batch is not saved and a resume plays it again.
+void RolloutPipeline::check_agent_asked(const Batch& batch) const {
+  for (int64_t slice = 0; slice < schedule_.slices; ++slice) {
+    const Range groups = schedule_.groups_of(slice);
+    if (count_sampled_tokens(std::span(batch.rollout.groups).subspan(groups.begin, groups.size())) >
+        0) {
+      continue;
+    }
+    fail<RunError>(
+        "no episode of step {} got a reply from its base_url, so there is nothing to learn from",
+        schedule_.first_step_of(batch.index) + slice + 1);
+  }
+}
+
 // No update has followed the start of these episodes, so a resume plays them again.
 void RolloutPipeline::abandon_episodes() {
-  if (!task_.environment) return;
+  if (!task_.plays_episodes()) return;
   abandoning_ = true;
   sampling_ = {};  // waits for their thread
   abandoning_ = false;
@@ -138,9 +155,14 @@ std::optional<Batch> RolloutPipeline::refill(Batch first) {
 // may happen, one group is scored at once, under the batch's own version.
 void RolloutPipeline::check_one_group(Batch& batch) {
   if (schedule_.max_lag == 0 || batch.rollout.groups.empty()) return;
-  const int64_t group = batch.index % std::ssize(batch.rollout.groups);
+  const std::vector<TrajectoryGroup>& groups = batch.rollout.groups;
+  int64_t group = batch.index % std::ssize(groups);
+  // An agent may have asked for nothing in a group.
+  for (size_t i = 0; i < groups.size() && count_sampled_tokens({&groups[group], 1}) == 0; ++i) {
+    group = (group + 1) % std::ssize(groups);
+  }
   const rpc::Score request{token_filter(options_, executor_.policy().model().spec()),
-                           {batch.rollout.groups[group]}};
+                           LearnerGroups({&groups[group], 1}).groups};
   batch.drift =
       check_logprobs(request.groups, executor_.score(request), batch.rollout.policy_version);
   batch.checked_groups.insert(group);
@@ -221,7 +243,7 @@ void RolloutPipeline::forget_rewards() {
 
 void RolloutPipeline::reward_again(const std::shared_ptr<Batch>& batch) {
   cache_.reset(cache_.dropped());
-  if (task_.environment) return;
+  if (task_.plays_episodes()) return;
   batch->forget_rewards();
   in_flight_[batch->index] = {batch, {}};
 }

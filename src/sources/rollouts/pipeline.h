@@ -44,7 +44,10 @@ struct RolloutTask {
   // Set in a replay, whose prompts are only those that dynamic sampling kept: see Refill::places.
   std::function<std::vector<int64_t>(int64_t batch)> places;
   std::function<std::shared_ptr<Environment>(int64_t batch)> environment;  // set for episodes
+  std::function<std::shared_ptr<Agent>(int64_t batch)> agent;              // or else this
   bool replays = false;  // so episodes can be rewarded at any time, like other completions
+
+  bool plays_episodes() const { return environment || agent; }
 };
 
 // Samples, checks and rewards batches on a fixed schedule: batch n is sampled by the version that
@@ -95,6 +98,7 @@ class RolloutPipeline {
   void generate(int64_t index);
   std::future<Batch> sample(int64_t index, int64_t attempt, std::span<const ScoredGroup> drawn);
   std::future<Batch> play(int64_t index, rpc::Sample request);
+  void check_agent_asked(const Batch& batch) const;
   std::optional<Batch> refill(Batch first);
   Scores reward(const Batch& batch) const;
   std::shared_future<Scores> submit_rewards(const std::shared_ptr<Batch>& batch);

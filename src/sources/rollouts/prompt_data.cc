@@ -36,12 +36,14 @@ void check_rollout_options(const Options& options, const Model& model) {
 }
 
 PromptData::PromptData(std::span<const Tokens> prompts, const Options& options,
-                       const ModelSpec& spec, std::shared_ptr<Environment> environment)
+                       const ModelSpec& spec, std::shared_ptr<Environment> environment,
+                       std::shared_ptr<Agent> agent)
     : prompts_(prompts),
       options_(options),
       rows_(usable_rows(prompts, options, spec)),
       order_(rows_, options),
-      environment_(std::move(environment)) {
+      environment_(std::move(environment)),
+      agent_(std::move(agent)) {
   StopStrings::of(options);
   if (order_.batches_per_epoch() > 0) return;
   const size_t skipped = prompts.size() - rows_.size();
@@ -116,6 +118,7 @@ RolloutTask PromptData::task(const Callbacks& callbacks) {
   };
   RolloutTask task{prompts, reward, callbacks.hooks};
   if (environment_) task.environment = [this](int64_t) { return environment_; };
+  if (agent_) task.agent = [this](int64_t) { return agent_; };
   return task;
 }
 

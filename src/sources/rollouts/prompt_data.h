@@ -16,7 +16,8 @@ class PromptData : public TrainingData {
  public:
   // Throws InputError if the usable prompts do not fill one batch.
   PromptData(std::span<const Tokens> prompts, const Options& options, const ModelSpec& spec,
-             std::shared_ptr<Environment> environment = nullptr);
+             std::shared_ptr<Environment> environment = nullptr,
+             std::shared_ptr<Agent> agent = nullptr);
 
   int64_t longest() const override;
   int64_t steps_per_epoch() const override;
@@ -34,7 +35,9 @@ class PromptData : public TrainingData {
   const Options& options_;
   std::vector<int64_t> rows_;  // those that are not too long, in order
   DataOrder order_;
-  std::shared_ptr<Environment> environment_;  // null unless the completions are episodes
+  // One of these is set if the completions are episodes.
+  std::shared_ptr<Environment> environment_;
+  std::shared_ptr<Agent> agent_;
 };
 
 }  // namespace zerodrift

@@ -25,18 +25,35 @@ ByToken<float> logprobs_in(std::span<const GroupScores> scores, float TokenScore
   return all;
 }
 
-template <class T>
-std::vector<T> part_of(const std::vector<T>& all, Range part) {
-  if (all.empty()) return {};
-  return {all.begin() + part.begin, all.begin() + part.end};
+// The groups `part` of the batch. A later trajectory of an episode has the episode's advantage.
+TrainingBatch training_batch(const GradedBatch& graded, Range part) {
+  LearnerGroups learned(std::span(graded.batch->rollout.groups).subspan(part.begin, part.size()));
+  TrainingBatch batch{.groups = std::move(learned.groups)};
+  const bool by_token = !graded.token_advantages.empty();
+  for (size_t g = 0; g < batch.groups.size(); ++g) {
+    batch.advantages.emplace_back();
+    if (by_token) batch.token_advantages.emplace_back();
+    for (size_t c = 0; c < learned.origins[g].size(); ++c) {
+      const auto [group, completion, is_later] = learned.origins[g][c];
+      const double advantage = graded.advantages[part.begin + group][completion];
+      batch.advantages[g].push_back(advantage);
+      if (!by_token) continue;
+      batch.token_advantages[g].push_back(
+          is_later ? std::vector(batch.groups[g].trajectories[c].size(), advantage)
+                   : graded.token_advantages[part.begin + group][completion]);
+    }
+  }
+  return batch;
 }
 
 // As in TRL: each completion's prompt and its sampled tokens, but not what was fed.
 int64_t tokens_seen_in(std::span<const TrajectoryGroup> groups) {
   int64_t tokens = count_sampled_tokens(groups);
   for (const TrajectoryGroup& group : groups) {
-    for (const Trajectory& one : group.trajectories)
+    for (const Trajectory& one : group.trajectories) {
       tokens += std::ssize(group.prompt) + std::ssize(one.own_prompt);
+      for (const Trajectory& later : one.later) tokens += std::ssize(later.own_prompt);
+    }
   }
   return tokens;
 }
@@ -80,9 +97,7 @@ TrainingBatch RolloutSource::next(int64_t step) {
   }
   const GradedBatch& graded = current_.emplace(whole, options_);
   groups_ = schedule.groups_of(step);
-  TrainingBatch batch{.groups = part_of(whole->rollout.groups, groups_),
-                      .advantages = part_of(graded.advantages, groups_),
-                      .token_advantages = part_of(graded.token_advantages, groups_)};
+  TrainingBatch batch = training_batch(graded, groups_);
   const Filter filter = token_filter(options_, executor_.policy().model().spec());
   if (options_.beta != 0) add_reference_logprobs(step, filter, batch);
   if (options_.top_entropy_quantile < 1) {
@@ -128,7 +143,8 @@ void RolloutSource::check(const BackwardResult& result) {
   Batch& batch = *current().batch;
   if (batch.rollout.policy_version == result.version) {
     try {
-      batch.drift = check_logprobs(current_groups(), result.scores, result.version);
+      batch.drift =
+          check_logprobs(LearnerGroups(current_groups()).groups, result.scores, result.version);
       check_ratios(result, options_);
     } catch (const DriftError&) {
       // Drop the batch: if it were checkpointed, every resume would fail the same check.

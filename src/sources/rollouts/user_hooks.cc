@@ -1,5 +1,6 @@
 #include "sources/rollouts/user_hooks.h"
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 
@@ -61,6 +62,8 @@ PerToken ask_advantages(const Hooks& hooks, const Batch& batch, int64_t step,
                                  scored_groups(batch, step, options));
   check_returned(advantages, batch.rollout.groups,
                  "the advantage_func " + hooks.advantage_func.name, kAdvantages);
+  // An agent's episode may have no tokens.
+  for (std::vector<double>& own : advantages) own.resize(std::max<size_t>(own.size(), 1));
   return advantages;
 }
 

@@ -1,0 +1,1 @@
+"""How far another engine's log-probs are from exact ones."""
