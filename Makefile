@@ -10,7 +10,7 @@ export ZERODRIFT_CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/zerodrift
 VENV := .venv/bin
 ORACLE_PYTHON := $(ZERODRIFT_CACHE)/oracle/bin/python
 PYTEST := -m pytest --numprocesses $(JOBS) --maxprocesses 4
-CPP_FILES = $(shell find bench examples include src tests -type f \
+CPP_FILES = $(shell find bench examples include src tests tools -type f \
                 \( -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \))
 
 # $(call build,PRESET,TARGET)

@@ -42,6 +42,6 @@ get_target_property(cuda_runtime CUDA::cudart_static IMPORTED_LOCATION)
 target_link_libraries(zerodrift PRIVATE ${cuda_runtime} rt ${CMAKE_DL_LIBS})
 
 if(ZERODRIFT_BENCHMARKS)
-  add_executable(bench_cuda bench/cuda/main.cc)
+  add_executable(bench_cuda bench/cuda/main.cc ${standalone_sources})
   target_link_libraries(bench_cuda PRIVATE zerodrift zerodrift_internals)
 endif()

@@ -13,8 +13,10 @@
 #include "base/scalar_math.h"
 #include "cublas.h"
 #include "io/json.h"
+#include "kernels/cuda/make_cuda_device.h"
 #include "kernels/cuda/runtime.h"
 #include "kernels/mma.h"
+#include "kernels/mma_probe.h"
 #include "learn/micro_batch.h"
 #include "model/mixers/batch_kv.h"
 #include "model/storage.h"
@@ -68,14 +70,26 @@ Tensor normal(Device& device, int64_t rows, int64_t cols) {
   return device.from_host(normal(rows * cols), cols);
 }
 
-// The portable device first, so that a refused probe costs only the other's rows.
+Arithmetic nearest_profile() { return nearest_arithmetic(*make_cuda_device(Arithmetic::kHopper)); }
+
+// With no probe, so that a GPU which it refuses is still timed.
 void for_devices(const std::function<void(Device&)>& body) {
-  body(*make_device("cuda", 1));
-  body(*make_device("cuda", 1, native_arithmetic()));
+  body(*make_cuda_device(Arithmetic::kPortable));
+  body(*make_cuda_device(nearest_profile()));
 }
 
 void probe() {
+  constexpr size_t kShown = 40;
   fmt::print("{} multiprocessors, {} MiB free\n", gpu::multiprocessors(), gpu::free_bytes() / kMiB);
+  const Arithmetic nearest = nearest_profile();
+  const std::vector<MmaCase> cases = probing_mma_cases();
+  const std::vector<float> results = run_mma_cases(*make_cuda_device(nearest), cases);
+  const std::vector<int64_t> wrong = mismatches(nearest, cases, results);
+  for (const int64_t i : std::span(wrong).first(std::min(wrong.size(), kShown))) {
+    const auto& [a, b, c] = cases[i];
+    fmt::print("case {}: a {:a}; b {:a}; c {:a} gives {:a}, and in {} {:a}\n", i, fmt::join(a, " "),
+               fmt::join(b, " "), c, results[i], name_of(nearest), mma(nearest, a, b, c));
+  }
   fmt::print("The tensor cores compute {}.\n", name_of(native_arithmetic()));
 }
 

@@ -11,12 +11,11 @@ namespace {
 
 // NVIDIA does not specify what tensor cores compute, so each GPU has to show it.
 Arithmetic identify_tensor_cores(Device& gpu) {
-  constexpr int64_t kProbeCases = 512;
-  const std::vector<MmaCase> cases = probing_mma_cases(kProbeCases);
+  const std::vector<MmaCase> cases = probing_mma_cases();
   const std::vector<float> results = run_mma_cases(gpu, cases);
   std::vector<std::string> misses;
   for (const Arithmetic known : kMmaArithmetics) {
-    const int64_t count = count_mismatches(known, cases, results);
+    const size_t count = mismatches(known, cases, results).size();
     if (count == 0) return known;
     misses.push_back(fmt::format("{} differ from {}'s", count, name_of(known)));
   }

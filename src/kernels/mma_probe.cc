@@ -6,6 +6,32 @@
 #include <random>
 
 namespace zerodrift {
+namespace {
+
+// Among many terms, what happens to the smallest is lost. So each of these has at most two
+// products, and turns on one rule. `step` sweeps the smaller term across the place where it is cut
+// off.
+MmaCase sparse_case(int64_t rule, int step) {
+  const auto power = [](int exponent) { return std::ldexp(1.0F, exponent); };
+  switch (rule) {
+    case 0:  // the least exponent
+      return {{power(-70), -power(-75)}, {power(-75), power(-75 - step)}};
+    case 1:  // a zero product has no exponent
+      return {{0, power(-30 - step)}, {power(127 - step), 1}};
+    case 2:  // a denormal c is not normalised
+      return {{-power(-75)}, {power(-72 - step)}, power(-147)};
+    case 3:  // nor is a denormal operand
+      return {{power(-132), power(-20)}, {power(126), power(-step)}};
+    default: {  // an underflow is +0, which shows only in the last block
+      MmaCase last;
+      last.a.back() = -power(-75);
+      last.b.back() = power(-72 - step);
+      return last;
+    }
+  }
+}
+
+}  // namespace
 
 // A weight gradient of one element that resumes and suspends its chain is exactly one such sum.
 std::vector<float> run_mma_cases(Device& device, std::span<const MmaCase> cases) {
@@ -58,7 +84,13 @@ std::vector<MmaCase> probing_mma_cases(int64_t count) {
                                 static_cast<uint32_t>(field) << 23);
   };
   std::vector<MmaCase> cases(count);
+  constexpr int kSteps = 16;
+  constexpr int64_t kSparse = int64_t{5} * kSteps;
   for (int64_t i = 0; i < count; ++i) {
+    if (i < kSparse) {
+      cases[i] = sparse_case(i / kSteps, static_cast<int>(i % kSteps));
+      continue;
+    }
     const auto [a, b, spread] = kScales[i % kScales.size()];
     for (float& value : cases[i].a) value = draw(a, spread, 0x7F0000U);
     for (float& value : cases[i].b) value = draw(b, spread, 0x7F0000U);
@@ -67,16 +99,24 @@ std::vector<MmaCase> probing_mma_cases(int64_t count) {
   return cases;
 }
 
-int64_t count_mismatches(Arithmetic arithmetic, std::span<const MmaCase> cases,
-                         std::span<const float> results) {
-  int64_t mismatches = 0;
-  for (size_t i = 0; i < cases.size(); ++i) {
+std::vector<int64_t> mismatches(Arithmetic arithmetic, std::span<const MmaCase> cases,
+                                std::span<const float> results) {
+  std::vector<int64_t> found;
+  for (int64_t i = 0; i < std::ssize(cases); ++i) {
     const float expected = mma(arithmetic, cases[i].a, cases[i].b, cases[i].c);
     const bool same = std::bit_cast<uint32_t>(expected) == std::bit_cast<uint32_t>(results[i]) ||
                       (std::isnan(expected) && std::isnan(results[i]));
-    mismatches += same ? 0 : 1;
+    if (!same) found.push_back(i);
   }
-  return mismatches;
+  return found;
+}
+
+Arithmetic nearest_arithmetic(Device& device) {
+  const std::vector<MmaCase> cases = probing_mma_cases();
+  const std::vector<float> results = run_mma_cases(device, cases);
+  return std::ranges::min(kMmaArithmetics, {}, [&](Arithmetic known) {
+    return mismatches(known, cases, results).size();
+  });
 }
 
 }  // namespace zerodrift

@@ -19,12 +19,18 @@ struct MmaCase {
 // Each case's result from the device's own matmul kernel. Its arithmetic is not kPortable.
 std::vector<float> run_mma_cases(Device& device, std::span<const MmaCase> cases);
 
-// Seeded cases that reach every rule: cancellation, terms far apart, zeros, denormals, overflow,
-// infinities and NaNs.
-std::vector<MmaCase> probing_mma_cases(int64_t count);
+inline constexpr int64_t kProbeCases = 1024;
 
-// How many of `results` are not what `arithmetic` gives. One NaN is as good as another.
-int64_t count_mismatches(Arithmetic arithmetic, std::span<const MmaCase> cases,
-                         std::span<const float> results);
+// Seeded cases that reach every rule: cancellation, terms far apart, zeros, denormals, the least
+// exponent, underflow, overflow, infinities and NaNs.
+std::vector<MmaCase> probing_mma_cases(int64_t count = kProbeCases);
+
+// The cases whose results are not what `arithmetic` gives. One NaN is as good as another.
+std::vector<int64_t> mismatches(Arithmetic arithmetic, std::span<const MmaCase> cases,
+                                std::span<const float> results);
+
+// The profile that gets most of the probe's sums as the device does. Checks and benchmarks go on
+// with it where a run would be refused.
+Arithmetic nearest_arithmetic(Device& device);
 
 }  // namespace zerodrift

@@ -25,4 +25,5 @@ for program in build/cuda/tests/cpp/cuda/zerodrift_gpu_tests build/cuda/bench_cu
 done
 megabytes=$(du --summarize --block-size=MB $kit | grep -o '^[0-9]*')
 ((megabytes < 50)) || fail "$kit has $megabytes MB, but must stay under 50"
-echo "gpu-kit: copy $kit ($megabytes MB) to a machine with a GPU, and run its run.sh"
+glibc=$(objdump -T $kit/bench_cuda $kit/zerodrift_gpu_tests | grep -oP 'GLIBC_\K[0-9.]+' | sort -V | tail -1)
+echo "gpu-kit: copy $kit ($megabytes MB) to a machine with a GPU and glibc $glibc, and run its run.sh"

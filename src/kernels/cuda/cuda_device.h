@@ -10,7 +10,9 @@ namespace zerodrift::gpu {
 // for the host.
 class CudaDevice : public Device {
  public:
-  explicit CudaDevice(Arithmetic arithmetic);
+  CudaDevice(Arithmetic arithmetic, int multiprocessors);
+
+  int multiprocessors() const { return multiprocessors_; }
 
   std::unique_ptr<StepGraph> make_step_graph() override;
   bool stages_operands() const override { return uses_tensor_cores(); }

@@ -12,13 +12,13 @@ constexpr std::array kFormats = {WeightFormat::kFloat32, WeightFormat::kBfloat16
 // The kernel for some products, and their inputs in the form that it reads.
 class LinearCall {
  public:
-  LinearCall(Device& device, WeightFormat format, std::span<const Tensor> inputs,
+  LinearCall(CudaDevice& device, WeightFormat format, std::span<const Tensor> inputs,
              std::span<const TileGrid> shapes, bool backward) {
     if (device.arithmetic(format) == Arithmetic::kPortable) {
-      kernel = fma_linear_kernel(shapes, format, backward, multiprocessors());
+      kernel = fma_linear_kernel(shapes, format, backward, device.multiprocessors());
       return;
     }
-    kernel = mma_linear_kernel(shapes, backward, multiprocessors());
+    kernel = mma_linear_kernel(shapes, backward, device.multiprocessors());
     staged_.emplace(device, inputs);
   }
 
@@ -40,7 +40,7 @@ class LinearCall {
   std::optional<Staging> staged_;
 };
 
-void multiply(Device& device, std::span<const Product> products, const LinearMode& mode) {
+void multiply(CudaDevice& device, std::span<const Product> products, const LinearMode& mode) {
   for (const WeightFormat format : kFormats) {
     std::vector<const Product*> chosen;
     std::vector<Tensor> inputs;

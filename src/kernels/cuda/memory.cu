@@ -77,10 +77,8 @@ class CudaDevice::Ledger {
   MemoryUse use_;
 };
 
-CudaDevice::CudaDevice(Arithmetic arithmetic)
-    : Device(arithmetic),
-      ledger_(std::make_shared<Ledger>()),
-      multiprocessors_(multiprocessors()) {}
+CudaDevice::CudaDevice(Arithmetic arithmetic, int multiprocessors)
+    : Device(arithmetic), ledger_(std::make_shared<Ledger>()), multiprocessors_(multiprocessors) {}
 
 std::string CudaDevice::name() const { return "cuda"; }
 
@@ -134,8 +132,10 @@ void CudaDevice::clear(const Tensor& tensor) {
 
 }  // namespace gpu
 
-std::shared_ptr<Device> make_cuda_device(Arithmetic arithmetic) {
-  return std::make_shared<gpu::CudaDevice>(arithmetic);
+std::shared_ptr<Device> make_cuda_device(Arithmetic arithmetic,
+                                         std::optional<int> multiprocessors) {
+  return std::make_shared<gpu::CudaDevice>(arithmetic,
+                                           multiprocessors.value_or(gpu::multiprocessors()));
 }
 
 }  // namespace zerodrift

@@ -3,7 +3,8 @@
 
 namespace zerodrift {
 
-std::shared_ptr<Device> make_cuda_device(Arithmetic /*arithmetic*/) {
+std::shared_ptr<Device> make_cuda_device(Arithmetic /*arithmetic*/,
+                                         std::optional<int> /*multiprocessors*/) {
   fail(
       "device is 'cuda', but this build has no CUDA kernels; install the CUDA toolkit and build "
       "again with ZERODRIFT_CUDA=ON");

@@ -41,6 +41,11 @@ int count_gpus() {
   if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) {
     fail("device is 'cuda', but this machine has no NVIDIA driver");
   }
+  // A driver runs every runtime of its own major version.
+  if (driver / 1000 < CUDART_VERSION / 1000) {
+    fail("device is 'cuda', but the NVIDIA driver is for CUDA {}, and this build needs CUDA {}",
+         driver / 1000, CUDART_VERSION / 1000);
+  }
   int count = 0;
   if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
     fail("device is 'cuda', but no GPU can be used: {}", cudaGetErrorString(status));

@@ -9,7 +9,7 @@ set_source_files_properties(device_test.cc gpu_cases.cc executor_test.cc step_gr
 
 # It needs a GPU, so the kit runs it and CTest does not.
 if(ZERODRIFT_CUDA)
-  add_executable(zerodrift_gpu_tests ../train/pinned_test.cc)
+  add_executable(zerodrift_gpu_tests ../train/pinned_test.cc ${standalone_sources})
   target_link_libraries(zerodrift_gpu_tests PRIVATE zerodrift_device_tests zerodrift_test_support)
 endif()
 

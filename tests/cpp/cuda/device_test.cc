@@ -4,6 +4,8 @@
 
 #include "cuda/gpu_cases.h"
 #include "cuda/gpu_runs.h"
+#include "kernels/cuda/make_cuda_device.h"
+#include "kernels/mma_probe.h"
 #include "support/models.h"
 #include "support/rig.h"
 
@@ -25,9 +27,10 @@ class CudaKernel : public testing::TestWithParam<std::pair<size_t, bool>> {
 
 TEST_P(CudaKernel, GivesTheReferenceBits) {
   const auto [index, native] = GetParam();
-  EXPECT_EQ(
-      difference_on_cuda(gpu_cases()[index], native ? native_arithmetic() : Arithmetic::kPortable),
-      "");
+  EXPECT_EQ(difference_on_cuda(gpu_cases()[index],
+                               native ? nearest_arithmetic(*make_cuda_device(Arithmetic::kHopper))
+                                      : Arithmetic::kPortable),
+            "");
 }
 
 INSTANTIATE_TEST_SUITE_P(Table, CudaKernel, testing::ValuesIn(CudaKernel::all()),

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <deque>
 #include <map>
+#include <set>
 
 #include "base/scalar_math.h"
 #include "kernels/cuda/make_cuda_device.h"
@@ -203,14 +204,18 @@ std::string difference_on_cuda(const OpCase& op, Arithmetic arithmetic) {
   static std::map<std::pair<std::string, Arithmetic>, std::vector<std::vector<Result>>> known;
   std::vector<std::vector<Result>>& expected = known[{op.name, arithmetic}];
   const auto reference = make_device("reference", 1, arithmetic);
-  const auto cuda =
-      make_cuda_device(arithmetic);  // with no probe, whose kernel may be what is wrong
-  for (int64_t variant = 0; variant < op.variants; ++variant) {
-    if (variant == std::ssize(expected)) expected.push_back(op.run(*reference, variant));
-    const std::string difference = first_difference(expected[variant], op.run(*cuda, variant));
-    if (!difference.empty())
-      return fmt::format("{} in {}, variant {}: {}", op.name, name_of(arithmetic), variant,
-                         difference);
+  // On a GPU, only the second count gives these small cases the tiles of larger work.
+  for (const int multiprocessors :
+       std::set{gpu::multiprocessors(), std::min(gpu::multiprocessors(), 4)}) {
+    // With no probe, whose kernel may be what is wrong.
+    const auto cuda = make_cuda_device(arithmetic, multiprocessors);
+    for (int64_t variant = 0; variant < op.variants; ++variant) {
+      if (variant == std::ssize(expected)) expected.push_back(op.run(*reference, variant));
+      const std::string difference = first_difference(expected[variant], op.run(*cuda, variant));
+      if (difference.empty()) continue;
+      return fmt::format("{} in {} on {} multiprocessors, variant {}: {}", op.name,
+                         name_of(arithmetic), multiprocessors, variant, difference);
+    }
   }
   return "";
 }

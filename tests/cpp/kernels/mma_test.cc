@@ -171,19 +171,84 @@ TEST(Mma, TheVectorisedEmulatorEqualsTheRulesOverTheWholeRange) {
   for (const Arithmetic arithmetic : kMmaArithmetics) {
     for (const std::string& kind : cpu_devices()) {
       const std::vector<float> results = run_mma_cases(*make_device(kind, 1, arithmetic), cases);
-      EXPECT_EQ(count_mismatches(arithmetic, cases, results), 0) << kind;
+      EXPECT_EQ(mismatches(arithmetic, cases, results).size(), 0) << kind;
     }
   }
 }
 
 TEST(Mma, TheProbeReachesEveryKindOfResultAndTellsTheProfilesApart) {
-  const std::vector<MmaCase> cases = probing_mma_cases(512);
+  const std::vector<MmaCase> cases = probing_mma_cases();
   const std::vector<float> results =
       run_mma_cases(*make_device("reference", 1, Arithmetic::kHopper), cases);
   std::set<int> kinds;
   for (const float result : results) kinds.insert(std::fpclassify(result));
   EXPECT_TRUE(std::ranges::includes(kinds, std::set{FP_NORMAL, FP_SUBNORMAL, FP_INFINITE, FP_NAN}));
-  EXPECT_GT(count_mismatches(Arithmetic::kAmpere, cases, results), 50);
+  EXPECT_GT(mismatches(Arithmetic::kAmpere, cases, results).size(), 50);
+}
+
+// The rules again, as a chip might break them.
+struct AlteredRules {
+  float block(std::span<const float> a, std::span<const float> b, float c) const {
+    const auto exponent = [](float x, bool normalised) {
+      const int own = x == 0 ? -126 : std::ilogb(x);
+      return normalised ? own : std::max(own, -126);
+    };
+    double sum = c;
+    for (size_t k = 0; k < a.size(); ++k) sum += double{a[k]} * b[k];
+    if (!std::isfinite(sum)) return static_cast<float>(sum);
+    int largest = profile.least_exponent;
+    if (c != 0) largest = std::max(largest, exponent(c, normalises_c));
+    for (size_t k = 0; k < a.size(); ++k) {
+      if ((a[k] == 0 || b[k] == 0) && !counts_zeros) continue;
+      largest = std::max(largest, exponent(a[k], normalises_ab) + exponent(b[k], normalises_ab));
+    }
+    const int shift = profile.fraction_bits - largest;
+    sum = std::trunc(std::ldexp(double{c}, shift));
+    for (size_t k = 0; k < a.size(); ++k) sum += std::trunc(std::ldexp(double{a[k]} * b[k], shift));
+    sum = std::ldexp(sum, -shift);
+    auto result = static_cast<float>(sum);
+    if (std::abs(result) > std::abs(sum) && (saturates || std::abs(sum) < 0x1p128)) {
+      result = std::nextafter(result, 0.0F);
+    }
+    return keeps_minus_zero && sum != 0 ? result : result + 0.0F;
+  }
+
+  float operator()(const MmaCase& one) const {
+    const size_t size = profile.block;
+    float c = one.c;
+    for (size_t k = 0; k < kMmaDepth; k += size) c = block({&one.a[k], size}, {&one.b[k], size}, c);
+    return c;
+  }
+
+  MmaProfile profile;
+  bool normalises_c = false;
+  bool normalises_ab = false;
+  bool counts_zeros = false;
+  bool saturates = false;
+  bool keeps_minus_zero = false;
+};
+
+TEST(Mma, TheProbeFindsAChangeInAnyOneRule) {
+  const std::vector<MmaCase> cases = probing_mma_cases();
+  for (const Arithmetic arithmetic : kMmaArithmetics) {
+    const auto found = [&](const AlteredRules& rules) {
+      std::vector<float> results;
+      for (const MmaCase& one : cases) results.push_back(rules(one));
+      return !mismatches(arithmetic, cases, results).empty();
+    };
+    const MmaProfile own = profile_of(arithmetic);
+    EXPECT_FALSE(found({own}));
+    for (const int by : {-1, 1}) {
+      EXPECT_TRUE(found({{"", own.block, own.fraction_bits + by, own.least_exponent}}));
+      EXPECT_TRUE(found({{"", own.block, own.fraction_bits, own.least_exponent + by}}));
+    }
+    EXPECT_TRUE(found({{"", own.block / 2, own.fraction_bits, own.least_exponent}}));
+    EXPECT_TRUE(found({.profile = own, .normalises_c = true}));
+    EXPECT_TRUE(found({.profile = own, .normalises_ab = true}));
+    EXPECT_TRUE(found({.profile = own, .counts_zeros = true}));
+    EXPECT_TRUE(found({.profile = own, .saturates = true}));
+    EXPECT_TRUE(found({.profile = own, .keeps_minus_zero = true}));
+  }
 }
 
 }  // namespace
