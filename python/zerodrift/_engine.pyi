@@ -141,6 +141,8 @@ class ServiceClient:
     ) -> int:
         """Returns the job's number. `stop_tokens` hold even under `ignore_eos`."""
     def abort(self, job: int, /) -> None: ...
+    def accept(self, job: int, /) -> None:
+        """An episode's job is trained on only once it has finished and been accepted."""
     def take(self, milliseconds: int, /) -> list[tuple[Any, ...]]:
         """Waits that long for outputs: a job, and the fields of `serving.sampler.Output`.
 

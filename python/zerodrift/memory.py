@@ -1,8 +1,12 @@
 """Holding `max_memory` while data is read, which is before the engine has made its plan."""
 
+import contextlib
 import os
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from zerodrift.errors import InputError
 
@@ -12,6 +16,7 @@ MIB = 1 << 20
 _MARGIN = 48 * MIB
 # If the data takes less than this, it is not the cause, and the plan gives the better message.
 _NEGLIGIBLE = 16 * MIB
+_ADVICE = re.compile(r"\(max_memory (\d+)MiB\), but max_memory is [\d.]+ \w+")
 
 
 def resident_bytes() -> int:
@@ -33,6 +38,24 @@ class MemoryLimit:
                 f"{what} would pass max_memory ({self.limit // MIB:,} MiB); the data is held in "
                 "memory, so use less of it, or raise max_memory"
             )
+
+
+@contextlib.contextmanager
+def advising(whole: MemoryLimit, options: Mapping[str, Any]) -> Iterator[None]:
+    """Where the engine was given only a part of `max_memory`, its refusal speaks of the whole."""
+    try:
+        yield
+    except InputError as error:
+        part, found = options.get("max_memory"), _ADVICE.search(str(error))
+        if found and whole.limit is not None and isinstance(part, int) and part < whole.limit:
+            outside = (whole.limit - part) // MIB
+            advice = (
+                f"and {outside} MiB outside the engine "
+                f"(max_memory {int(found[1]) + outside + _NEGLIGIBLE // MIB}MiB), "
+                f"but max_memory is {whole.limit // MIB:,} MiB"
+            )
+            error.args = (str(error).replace(found[0], advice),)
+        raise
 
 
 UNLIMITED = MemoryLimit()

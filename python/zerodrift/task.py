@@ -71,6 +71,8 @@ def read_dataset(
         for_environment=agent is not None or (toolbox is not None and toolbox.has_environments),
     )
     if agent is not None:
+        if system_prompt:
+            notice("system_prompt reaches the agent only in a row's column 'prompt', if it has one")
         return dataset
     first = dataset.rows[0]
     if isinstance(first["prompt"], str):

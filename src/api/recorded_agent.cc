@@ -26,6 +26,7 @@ std::vector<std::string> RecordedAgent::play(Service& service, std::span<const S
     if (cancelled()) throw Stopped();
     for (const ChoiceOutput& output : inbox->take(std::chrono::milliseconds(50))) {
       if (output.finish == Finish::kError) throw RunError(output.error);
+      service.accept(output.job);
       --unanswered;
     }
   }

@@ -134,6 +134,9 @@ inline void bind_service(nb::module_& module) {
            nb::arg("alternatives"), nb::arg("streams"), nb::arg("episode").none())
       .def(
           "abort", [](const ServiceClient& self, JobId id) { self.service().abort(id); }, released)
+      .def(
+          "accept", [](const ServiceClient& self, JobId id) { self.service().accept(id); },
+          released)
       .def("take", &ServiceClient::take);
 }
 

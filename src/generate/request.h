@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <limits>
 #include <optional>
 #include <vector>
 
@@ -56,6 +57,9 @@ struct GeneratorLimits {
   int64_t pages = 0;      // of cache, in a layer that sees all earlier positions
   int64_t positions = 0;  // in a prompt with its completion
   int64_t parked = 0;     // requests that can keep their state besides those
+  // A request runs if the cache has room for this many more of its tokens, or for all that it may
+  // have. If it then grows past that, it evicts younger ones.
+  int64_t lookahead = std::numeric_limits<int32_t>::max();
 };
 
 }  // namespace zerodrift

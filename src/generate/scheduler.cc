@@ -69,8 +69,9 @@ Scheduler::Admitted Scheduler::admit() const {
   for (const auto& [id, request] : requests_) {
     if (request->parked) continue;
     const int64_t length = std::ssize(request->parent->tokens);
-    const int64_t to_run =
-        std::ssize(request->trajectory.own_prompt) + request->options.max_tokens - 1;
+    const int64_t tokens =
+        std::min(request->options.max_tokens, request->trajectory.size() + limits_.lookahead);
+    const int64_t to_run = std::ssize(request->trajectory.own_prompt) + tokens - 1;
     if (prompts.insert(request->parent.get()).second) pages += ceil_div(length, kPageSize);
     if (to_run > 0) pages += ceil_div(length % kPageSize + to_run, kPageSize);
     const int64_t count = std::ssize(admitted.running);

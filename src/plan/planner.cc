@@ -22,6 +22,8 @@ constexpr int64_t kHostBytesPerToken = 192;
 constexpr int64_t kServerBytes = 64 * kMiB;
 constexpr int64_t kScoreRows = 56;  // of attention, that a thread holds
 constexpr int64_t kServedSequences = 64;
+// Most requests allow a reply as long as the context, and few have one.
+constexpr int64_t kServedLookahead = 256;
 
 // Every rollout that is held has, for each completion, its ids, log-probs and rewards, and its text
 // with the prompt's. An episode has its messages as well, in its transcript and in its notes.
@@ -199,7 +201,9 @@ void Planner::add_service(const Options& options, int64_t sequences, int64_t roo
       gpu_free_ ? 0 : kServerBytes + threads_ * kScoreRows * kFloat * work.prompt_length;
   const WorkLimits limits =
       Fitter(model_, costs_, overrides_of(options), work).serving(room - host - old_version);
-  plan.service = generator_limits(work, limits);
+  GeneratorLimits service = generator_limits(work, limits);
+  service.lookahead = kServedLookahead;
+  plan.service = service;
   plan.service_activations = MemoryPlan::with_gaps(costs_.sampling(work, limits));
   plan.add_tensors("serving",
                    costs_.kv_cache(work, limits) + plan.service_activations + old_version);

@@ -102,10 +102,12 @@ void Service::start(JobId id, const std::shared_ptr<const ServiceJob>& job,
       if (!job->recorded_finished)
         options.seed = unused_seed(episode.run.seed, *job, prompt, episode.seeds);
       episode.seeds.insert(options.seed);
+      Unaccepted& entry = unaccepted_.try_emplace(id, Unaccepted{*job->episode}).first->second;
+      entry.calls.push_back({prompt, options.seed});
     }
     const RequestId request = generator_.submit(prompt, options, version);
     if (job->episode) generator_.hold_prompt(*job->episode, request);
-    running_.emplace(request, Choice{job, {id, choice, version->version}, options.seed});
+    running_.emplace(request, Choice{job, {id, choice, version->version}});
   }
 }
 
@@ -132,10 +134,12 @@ void Service::drop(JobId id, const std::string& error) {
     if (choice.output.job != id) return false;
     job = choice.job;
     generator_.abort(request);
-    // So that a client that tries again gets the reply that it would have had.
-    if (job->episode) episodes_.at(*job->episode).seeds.erase(choice.seed);
     return true;
   });
+  if (const auto entry = unaccepted_.extract(id)) {
+    const auto& [episode, calls] = entry.mapped();
+    for (const AgentCall& call : calls) episodes_.at(episode).seeds.erase(call.seed);
+  }
   if (!job || error.empty()) return;
   job->inbox->put({.job = id, .finish = Finish::kError, .error = error});
   job->inbox->wake();
@@ -144,6 +148,16 @@ void Service::drop(JobId id, const std::string& error) {
 void Service::abort(JobId id) {
   const std::lock_guard lock(mutex_);
   drop(id, "");
+}
+
+void Service::accept(JobId id) {
+  const std::lock_guard lock(mutex_);
+  const auto entry = unaccepted_.extract(id);
+  if (!entry) fail("the episode has ended");
+  for (AgentCall& call : entry.mapped().calls) {
+    ZD_CHECK(call.length > 0);
+    episodes_.at(entry.mapped().episode).calls.push_back(std::move(call));
+  }
 }
 
 int64_t Service::choices() const {
@@ -162,9 +176,9 @@ EpisodeId Service::open_episode(std::shared_ptr<const Snapshot> version,
 
 std::vector<AgentCall> Service::close_episode(EpisodeId id) {
   const std::lock_guard lock(mutex_);
-  std::set<JobId> jobs;
-  for (const auto& [request, choice] : running_) {
-    if (choice.job->episode == id) jobs.insert(choice.output.job);
+  std::vector<JobId> jobs;
+  for (const auto& [job, entry] : unaccepted_) {
+    if (entry.episode == id) jobs.push_back(job);
   }
   for (const JobId job : jobs) drop(job, "the episode has ended");
   generator_.release_prompt(id);
@@ -196,11 +210,10 @@ void Service::take_output(RequestOutput output) {
   choice.output.tokens.clear();
   if (!output.trajectory) return;
   if (job.episode) {
-    const int64_t length = output.trajectory->size();
-    output.trajectory->finished = job.recorded_finished.value_or(output.trajectory->finished);
-    episodes_.at(*job.episode)
-        .calls.push_back({job.prompts[choice.output.choice / job.generations], choice.seed,
-                          std::move(*output.trajectory), length});
+    AgentCall& call = unaccepted_.at(choice.output.job).calls[choice.output.choice];
+    call.reply = std::move(*output.trajectory);
+    call.reply.finished = job.recorded_finished.value_or(call.reply.finished);
+    call.length = call.reply.size();
   }
   running_.erase(found);
 }

@@ -28,28 +28,34 @@ class Service {
   // Outside an episode, a job takes the live version when its turn comes. Throws InputError if it
   // cannot be run.
   JobId submit(ServiceJob job);
-  // Frees what the job holds. Its unfinished choices get no more output.
+  // Frees what the job holds. Its unfinished choices get no more output. Unless it was accepted, an
+  // episode forgets it, so that a client that tries again gets the same reply.
   void abort(JobId id);
+  // Makes a finished job a part of its episode, once the client is sure to get its reply.
+  void accept(JobId id);
   // The choices that are waiting or running.
   int64_t choices() const;
 
   // An episode's jobs all run on `version`, with the filter, seed and key of `run`.
   EpisodeId open_episode(std::shared_ptr<const Snapshot> version, const SamplingOptions& run);
-  // Ends its jobs with an error, and returns the calls that were answered.
+  // Ends its jobs with an error, and returns the calls of those that were accepted.
   std::vector<AgentCall> close_episode(EpisodeId id);
 
  private:
   struct Episode {
     std::shared_ptr<const Snapshot> version;
     SamplingOptions run;
-    std::set<int64_t> seeds;  // of its calls, answered or under way
+    std::set<int64_t> seeds;  // of its calls, accepted or not
     std::vector<AgentCall> calls;
   };
   struct Choice {
     std::shared_ptr<const ServiceJob> job;
     ChoiceOutput output;  // not yet delivered
-    int64_t seed = 0;
-    std::string tail;  // for the stop strings
+    std::string tail;     // for the stop strings
+  };
+  struct Unaccepted {
+    EpisodeId episode = 0;
+    std::vector<AgentCall> calls;  // by choice
   };
 
   // All but run() need the lock.
@@ -72,6 +78,7 @@ class Service {
   std::map<JobId, std::shared_ptr<const ServiceJob>> waiting_;  // these hold no version
   std::map<RequestId, Choice> running_;
   std::map<EpisodeId, Episode> episodes_;
+  std::map<JobId, Unaccepted> unaccepted_;
   std::set<std::shared_ptr<Inbox>> to_wake_;
   int64_t next_id_ = 0;
   bool closing_ = false;

@@ -1,23 +1,28 @@
 """Runs whose episodes a harness plays through `base_url`."""
 
+import asyncio
+import contextlib
 import functools
 import os
 import re
 import runpy
 import signal
 import threading
+import time
 from pathlib import Path
 
 import harnesses
 import pytest
 import soak
-from agents import AGENT_ROWS, AGENT_RUN, END, add, episodes
+from agents import AGENT_ROWS, AGENT_RUN, END, add, episodes, write_agent
 from harnesses import branching, client_for, forgetful, slow_and_forgetful, use_tools
-from mpi_jobs import mpirun, needs_mpi
+from mpi_jobs import mpirun, needs_mpi, run
 from runs import SMALL_RUN, command_line, digest, logs, saved_steps, write_rows
+from scripted_model import START
 from servers import QUESTION, Client
 
 from zerodrift import InputError, RunError
+from zerodrift.serving import endpoint
 
 LATER = "agent/later_trajectories"
 SLOW = f"{harnesses.__file__}:slow_and_forgetful"
@@ -34,7 +39,9 @@ def sampled_ids(line):
 
 
 @pytest.mark.parametrize("ahead", [0, 1])
-def test_the_weights_depend_on_no_delay_and_verify_needs_no_harness(make_run, cli, tmp_path, ahead):
+def test_the_weights_depend_on_no_delay_and_verify_needs_no_harness(
+    make_run, agent, cli, tmp_path, ahead
+):
     cramped = {"max_running_sequences": 3, "threads": 2, "max_model_len": 999}
     expected = digest(make_run("plain", agent=forgetful, rollout_ahead=ahead))
     assert digest(make_run(agent=slow_and_forgetful, rollout_ahead=ahead, **cramped)) == expected
@@ -44,6 +51,11 @@ def test_the_weights_depend_on_no_delay_and_verify_needs_no_harness(make_run, cl
     assert all(len(line["agent/requests"]) <= 2 for line in lines)
     assert cli("verify", tmp_path / "run").status == 0
     assert cli("report", tmp_path / "run").status == 0
+    first = [line for line in lines if line["policy_version"] == 0]
+    rows = write_rows(tmp_path / "first.jsonl", first)
+    (found,) = cli("audit", model=agent, dataset=rows).records()
+    sampled = [sampled_ids(one) for line in first for one in (line, *line.get(LATER, ()))]
+    assert (found["tokens"], found["differing_tokens"]) == (sum(map(len, sampled)), 0)
 
 
 def test_requests_that_overlap_are_keyed_by_what_they_ask(make_trainer, tmp_path):
@@ -130,6 +142,77 @@ def test_a_reply_that_comes_back_as_text_keeps_its_ids(make_run, tmp_path, route
             [line["completion_ids"]], skip_special_tokens=False
         )
         assert LATER not in line and decoded == [expected]
+
+
+def test_each_of_several_replies_that_read_alike_keeps_its_own_ids(make_run, tmp_path):
+    def play(base_url, row):
+        ask = functools.partial(client_for(base_url).chat.completions.create, model="any")
+        for choice in ask(messages=QUESTION, n=4).choices:
+            ask(messages=[*QUESTION, choice.message, *QUESTION])
+        return 0
+
+    script = {START: dict.fromkeys(["Xa", "Xa ", "Xa\n"], "end"), "end": {END: START}}
+    make_run(model=write_agent(tmp_path / "model", script), agent=play, max_steps=1).train()
+    for line in episodes(tmp_path / "run"):
+        assert [len(one["agent/requests"]) for one in (line, *line[LATER])] == [2] * 4
+
+
+def test_a_reply_that_was_cut_can_be_continued(make_run, tmp_path):
+    def play(base_url, row):
+        ask = functools.partial(Client(base_url).post, "/v1/chat/completions")
+        begun = ask(messages=QUESTION, max_tokens=1)["choices"][0]["message"]
+        ask(messages=[*QUESTION, begun], continue_final_message=True)
+        ask(messages=[*QUESTION, begun, *QUESTION])
+        return 0
+
+    make_run(says="go on.", agent=play, max_steps=1).train()
+    assert all(len(line["agent/requests"]) == 3 for line in episodes(tmp_path / "run"))
+
+
+def test_requests_that_are_given_up_and_streams_that_are_cut_change_no_bit(
+    make_trainer, monkeypatch
+):
+    asked = {"prompt": "1", "n": 3, "seed": 1, "max_tokens": 6}
+    finished, whole = threading.Semaphore(0), endpoint._Reply.whole
+
+    async def held_back(reply, outputs):
+        result = await whole(reply, outputs)
+        if reply._ask.sampling.model == "given up":
+            finished.release()
+            await asyncio.Event().wait()
+        return result
+
+    def play(base_url, row, impatient):
+        client = Client(base_url)
+        if impatient:
+            with contextlib.closing(client.send("/v1/completions", asked | {"model": "given up"})):
+                assert finished.acquire(timeout=60)
+            time.sleep(0.05)  # A client's pause before it tries again.
+            with contextlib.closing(
+                client.send("/v1/completions", asked | {"stream": True})
+            ) as cut:
+                cut.getresponse().read(1)
+        else:
+            client.stream("/v1/completions", **asked)
+        return sum(client.post("/v1/completions", **asked)["choices"][0]["text"].encode()) % 7
+
+    monkeypatch.setattr(endpoint._Reply, "whole", held_back)
+    options = {"rewards": None, "max_steps": 1, "max_running_sequences": 1}
+    runs = [
+        make_trainer(str(impatient), agent=functools.partial(play, impatient=impatient), **options)
+        for impatient in (False, True)
+    ]
+    assert digest(runs[0]) == digest(runs[1])
+
+
+def test_the_memory_that_a_refusal_names_is_enough(agent, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", AGENT_ROWS[:1])
+    flags = {"model": agent, "dataset": rows, "agent": SLOW, "num_generations": 2, "max_steps": 1}
+    flags |= {"prompts_per_step": 1, "output_dir": tmp_path / "run"}
+    refused = run(command_line("train", max_memory="420MiB", **flags)).refusal()
+    assert "but max_memory is 420 MiB" in refused
+    enough = re.search(r"max_memory (\d+MiB)", refused)[1]
+    assert run(command_line("train", max_memory=enough, **flags)).status == 0
 
 
 def test_each_episode_has_a_secret_address_that_ends_with_it(make_trainer):

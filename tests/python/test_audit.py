@@ -68,6 +68,7 @@ def test_saved_replies_are_read_in_each_shape(audit, cli, model, tmp_path):
         plain = client.post("/v1/completions", prompt=["1", "2"], logprobs=1, **asked, **ids)
         sampling = asked | {"logprobs": 0}
         named = client.post("/inference/v1/generate", token_ids=[1], sampling_params=sampling)
+        greedy = client.post("/v1/completions", prompt="1", logprobs=0, temperature=0, **ids)
         bare = client.post("/v1/completions", prompt="1", logprobs=1)
     for choice in named["choices"]:
         del choice["token_ids"]
@@ -77,6 +78,9 @@ def test_saved_replies_are_read_in_each_shape(audit, cli, model, tmp_path):
     assert [found["worst"][0][key] for key in ("row", "choice", "position")] == [1, 1, 4]
     (path := tmp_path / "reply.json").write_text(json.dumps(chat, indent=2))
     assert cli("audit", model=model, dataset=path).records()[0]["tokens"] == 10
+    path.write_text(json.dumps(greedy))
+    (found,) = cli("audit", model=model, dataset=path, temperature=0).records()
+    assert found["differing_tokens"] == 0
     assert "ask the server for return_token_ids" in audit([bare]).refusal()
 
 

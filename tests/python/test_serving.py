@@ -151,6 +151,24 @@ def test_the_openai_client_gets_one_tool_call_streamed_or_not(caller):
         chat.create(model="other", messages=QUESTION)
 
 
+def test_a_call_in_the_history_is_shown_though_the_template_drops_it(tmp_path, server):
+    template = (
+        "{% for m in messages %}<|start_of_role|>{{ m.role }}<|end_of_role|>{{ m.content }}"
+        "<|end_of_text|>{% endfor %}<|start_of_role|>assistant<|end_of_role|>"
+    )
+    write_tokenizer(toy.write_model(tmp_path, vocab_size=320), "granite3", template)
+    call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"n": 1}'}}
+    messages = [*QUESTION, {"role": "assistant", "content": None, "tool_calls": [call]}]
+    written = '{"name": "add", "arguments": {"n": 1}}'
+    with serving(tmp_path) as granite:
+        for client, text in (
+            (granite, f"<|tool_call|>[{written}]"),
+            (server, f"<tool_call>{written}"),
+        ):
+            ids = client.post("/tokenize", messages=messages)["tokens"]
+            assert text in client.model.tokenizer.decode([ids], skip_special_tokens=False)[0]
+
+
 def nudge(weights):
     weights["model.norm.weight"] *= 1.05
 
@@ -226,6 +244,8 @@ def test_trainer_generate_takes_each_kind_of_prompt_and_refuses_unknown_options(
     trainer = make_trainer()
     text, chat = trainer.generate(["12=", [{"role": "user", "content": "hi"}]], max_new_tokens=4)
     assert trainer.generate([text["prompt_ids"]], max_tokens=4) == [text]
+    assert trainer.generate(text["prompt_ids"], max_tokens=4) == [text]
+    assert trainer.generate(iter(["12="]), max_tokens=4) == [text]
     assert len(chat["prompt_ids"]) == len("[user]hi[assistant]")
     assert len(trainer.generate("12=", n=3)) == 3
     (stopped,) = trainer.generate("12=", max_tokens=4, stop=text["completion"][0])

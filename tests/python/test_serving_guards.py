@@ -7,11 +7,13 @@ import socket
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from servers import ENDLESS, QUESTION, serving
+from servers import ENDLESS, QUESTION, serving, serving_process
 
+from zerodrift import toy
 from zerodrift.serving import guards, protocol
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+DEEP_CALL = {"function": {"name": "add", "arguments": "[" * 500 + "]" * 500}}
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +43,7 @@ def server(agent):
         ({"stop": [""]}, "stop.0"),
         ({"stop_token_ids": [9999]}, "stop_token_ids holds the token 9999"),
         ({"messages": []}, "messages"),
+        ({"messages": [{"role": "assistant", "tool_calls": [DEEP_CALL]}]}, "nested more than 64"),
         ({"messages": [{"role": "king", "content": "a"}]}, "messages.0.role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "images"),
         ({"messages": [{"role": "user", "content": "a" * 10**6}]}, "passes max_model_len"),
@@ -107,6 +110,21 @@ def test_a_full_queue_refuses_at_once_and_clients_that_leave_free_it(server, mon
         assert (status, reply["error"]["type"]) == (429, "rate_limit_error")
     server.await_choices(0)
     server.post(COMPLETIONS, prompt="a")
+
+
+def test_a_client_that_stops_reading_is_let_go(agent, monkeypatch):
+    monkeypatch.setattr("zerodrift.serving.server.STALL_SECONDS", 1)
+    with serving(agent) as client:
+        asked = ENDLESS | {"stream": True, "logprobs": 1}
+        with contextlib.closing(client.send(COMPLETIONS, asked)) as stalled:
+            stalled.getresponse()
+            client.await_choices(0)
+
+
+def test_a_context_that_does_not_fit_is_halved_unless_it_was_chosen(tmp_path):
+    model = toy.write_model(tmp_path, max_position_embeddings=1 << 24)
+    with serving_process(model=model, max_memory="1GiB") as (_, ready):
+        assert ready["max_model_len"] in (1 << 18, 1 << 19)
 
 
 def test_only_health_needs_no_key(model):

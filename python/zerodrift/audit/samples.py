@@ -17,7 +17,7 @@ _ROUNDING = 1e-3  # by which an engine's log-prob of a certain token may pass 0
 
 class Sample(NamedTuple):
     row: int
-    choice: int | None  # in a reply
+    choice: int | None  # in a reply, or the trajectory of an agent's episode
     prompt: list[int]
     completion: list[int]
     logprobs: list[float | None]  # None for a token that was not sampled
@@ -32,17 +32,23 @@ def read_samples(rows: Rows, model: Model) -> Iterator[Sample]:
                 own = f"{place}, choice {number}"
                 yield Sample(index, number, *_checked(_of_choice(reply, choice, own), own, model))
             continue
-        if missing := [name for name in _COLUMNS if row.get(name) is None]:
-            raise InputError(
-                f"{place}: a row to audit needs {', '.join(missing)}, or must be a saved reply "
-                f"with choices; found the keys {', '.join(row)}"
-            )
-        prompt, ids, logprobs = _checked({n: unpack(row[n]) for n in _COLUMNS}, place, model)
-        mask = unpack(row.get("completion_mask")) or [1] * len(ids)
-        if not isinstance(mask, list) or len(mask) != len(ids):
-            raise InputError(f"{place}: completion_mask must have an entry for each token")
-        sampled = [value if kept else None for value, kept in zip(logprobs, mask, strict=True)]
-        yield Sample(index, None, prompt, ids, sampled)
+        if row.get("completion_ids") != []:  # as in an agent's episode that asked for nothing
+            yield Sample(index, None, *_of_ids(row, place, model))
+        for number, later in enumerate(row.get("agent/later_trajectories") or (), start=1):
+            yield Sample(index, number, *_of_ids(later, f"{place}, trajectory {number}", model))
+
+
+def _of_ids(row: Any, place: str, model: Model) -> tuple[list[int], list[int], list[float | None]]:
+    if missing := [name for name in _COLUMNS if _within(row, name) is None]:
+        raise InputError(
+            f"{place}: a row to audit needs {', '.join(missing)}, or must be a saved reply with "
+            f"choices; found {excerpt(list(row) if isinstance(row, Mapping) else row)}"
+        )
+    prompt, ids, logprobs = _checked({name: unpack(row[name]) for name in _COLUMNS}, place, model)
+    mask = unpack(row.get("completion_mask")) or [1] * len(ids)
+    if not isinstance(mask, list) or len(mask) != len(ids):
+        raise InputError(f"{place}: completion_mask must have an entry for each token")
+    return prompt, ids, [one if kept else None for one, kept in zip(logprobs, mask, strict=True)]
 
 
 def _within(value: Any, *keys: str) -> Any:

@@ -14,6 +14,7 @@ from zerodrift.data import Dataset, Rows, read_rows
 from zerodrift.episodes.agent import Agent
 from zerodrift.episodes.toolbox import Toolbox
 from zerodrift.errors import InputError
+from zerodrift.memory import advising
 from zerodrift.mixture import DatasetMixtureConfig, get_dataset
 from zerodrift.model import Model
 from zerodrift.options import Settings, resolve
@@ -109,7 +110,10 @@ def audit(request: Request) -> None:
     rows = _raw_rows(request.require("dataset"), settings)
     model = Model.find(request.require("model"), settings)
     samples = list(read_samples(rows, model))
-    print(json_line(audit_samples(samples, model.load_policy(), model.options)))
+    options = model.options
+    if settings["temperature"] == 0:  # A server then reports the model's own log-probs.
+        options = options | {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": None}
+    print(json_line(audit_samples(samples, model.load_policy(), options)))
 
 
 def evaluate(request: Request) -> None:
@@ -128,10 +132,10 @@ def evaluate(request: Request) -> None:
     model, at_once = task.model, settings["max_running_sequences"]
     if toolbox or agent:
         model = dataclasses.replace(model, options=model.options | task.memory_options())
+    with advising(memory_limit(settings), model.options):
+        policy = model.load_policy()
     with _rollouts_file(request.options.get("output_dir")) as keep:
-        figures = evaluation.evaluate(
-            model.load_policy(), task, model.options, TrainerState(), keep, at_once
-        )
+        figures = evaluation.evaluate(policy, task, model.options, TrainerState(), keep, at_once)
     print(json_line(figures))
 
 

@@ -4,11 +4,11 @@ import concurrent.futures
 import dataclasses
 import os
 
-from zerodrift import serving, worker
+from zerodrift import _engine, serving, worker
 from zerodrift.cli.commands import ARGUMENTS, Request
 from zerodrift.cli.inference import settings_of
 from zerodrift.errors import InputError
-from zerodrift.memory import MIB
+from zerodrift.memory import MIB, advising
 from zerodrift.model import Model
 from zerodrift.options import Settings
 from zerodrift.status import displaying, phase
@@ -17,6 +17,7 @@ from zerodrift.terminal import json_line, notice
 from zerodrift.training.signals import handling_stop_signals
 
 _SIGNAL_POLL_SECONDS = 0.1
+_LEAST_DEFAULT_LENGTH = 2048
 
 
 def serve(request: Request) -> None:
@@ -43,8 +44,8 @@ def serve(request: Request) -> None:
     with listen(given["host"], given["port"]) as listener:
         with displaying(quiet=bool(settings["disable_tqdm"])), phase("loading the model"):
             model = serving.with_service(Model.find(name, settings), settings, in_run=False)
+            model, policy = _load(_beside_worker(model, settings), settings)
             prompts = Prompts(model, settings)
-            policy = _beside_worker(model, settings).load_policy()
             if model.tokenizer is not None:
                 _ = prompts.chat_stops  # The template's process starts now, and not at a request.
         name, names_ids = given["served_model_name"] or name, given["return_tokens_as_token_ids"]
@@ -56,6 +57,27 @@ def serve(request: Request) -> None:
             while not server.ended.done():
                 concurrent.futures.wait([server.ended], _SIGNAL_POLL_SECONDS)
     notice("the server has stopped")
+
+
+def _load(model: Model, settings: Settings) -> tuple[Model, _engine.Policy]:
+    """A context that the user did not choose is halved until it fits."""
+    length = whole = model.options["max_model_len"]
+    while True:
+        model = dataclasses.replace(model, options=model.options | {"max_model_len": length})
+        try:
+            with advising(memory_limit(settings), model.options):
+                policy = model.load_policy()
+            break
+        except InputError as error:
+            length //= 2
+            chosen = settings["max_model_len"] is not None
+            if chosen or length < _LEAST_DEFAULT_LENGTH or "max_model_len" not in str(error):
+                raise
+    if length < whole:
+        notice(
+            f"max_model_len is {length}, as the model's context of {whole} does not fit in memory"
+        )
+    return model, policy
 
 
 def _beside_worker(model: Model, settings: Settings) -> Model:

@@ -99,7 +99,7 @@ class Harness:
         history, cells = History(episode), self._dataset.rows[row]
         secret = self._episodes.open(history)
         columns = {name: copy_containers(cells[name]) for name in self._dataset.rows[0]}
-        if columns["prompt"] == [{"role": "user", "content": ""}]:  # which stands for none
+        if columns["prompt"][-1] == {"role": "user", "content": ""}:  # which stands for none
             del columns["prompt"]
         deadline = time.monotonic() + (self._settings["agent_timeout"] or math.inf)
         future = self._agent.start(f"{self._origin}/episodes/{secret}/v1", columns)

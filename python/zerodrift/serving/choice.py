@@ -49,6 +49,7 @@ class Choice:
         self.ids: list[int] = []
         self.text = self.new_text = ""
         self.hidden = ""  # what was sampled after `text`: the stop, and the rest of its token
+        self.message: dict[str, Any] | None = None  # if it is more than `text`
         self.finish_reason: str | None = None
         self.stop_reason: str | int | None = None
         self._vocabulary = vocabulary

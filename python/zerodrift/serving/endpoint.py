@@ -97,7 +97,7 @@ class Endpoint:
         names_special = any(text in stop for stop in stops for text in vocabulary.special.values())
         skips = request.skip_special_tokens and not names_special
         streams = isinstance(request, OpenAIRequest) and request.stream
-        outputs = self.sampler.submit(
+        job, outputs = self.sampler.submit(
             http.state.cleanup,
             count,
             prompts=[prompt.ids for prompt in ask.prompts],
@@ -106,7 +106,7 @@ class Endpoint:
             stop_strings=stops,
             spellings=vocabulary.without_special if skips else vocabulary.with_special,
             alternatives=ask.alternatives or 0,
-            streams=streams,
+            streams=streams and episode is None,
             episode=episode and episode.episode,
         )
         style = Style(
@@ -119,10 +119,24 @@ class Endpoint:
         )
         head = {"id": uuid.uuid4().hex, "created": int(time.time()), "model": self.name}
         head |= {} if episode else {"seed": options["seed"]}
-        reply = _Reply(ask, head, [Choice(index, vocabulary, style) for index in range(count)])
-        if streams:
-            return StreamingResponse(reply.events(outputs), media_type="text/event-stream")
-        return Response(_dumps(await reply.whole(outputs)), media_type="application/json")
+        choices = [Choice(index, vocabulary, style) for index in range(count)]
+        reply, kind = (
+            _Reply(ask, head, choices),
+            "text/event-stream" if streams else "application/json",
+        )
+        if not streams:
+            body = _dumps(await reply.whole(outputs))
+        elif episode is None:
+            return StreamingResponse(_ending_in_errors(reply.events(outputs)), media_type=kind)
+        else:  # It comes whole. How far a harness has read by some moment must decide nothing.
+            body = "".join([event async for event in reply.events(outputs)])
+        if episode is not None:
+            if episode.ended:
+                raise Refusal("the episode ended before this reply did", status=404)
+            self.sampler.client.accept(job)
+            for choice in choices:
+                episode.remember(ask.prompts[choice.index // request.n], choice, request.seed)
+        return Response(body, media_type=kind)
 
     def _options(self, ask: Ask, count: int, *, in_episode: bool) -> dict[str, Any]:
         request, model = ask.sampling, self.prompts.model
@@ -190,17 +204,12 @@ class _Reply:
     async def events(self, outputs: AsyncIterator[Output]) -> AsyncIterator[str]:
         request, opening = self._ask.sampling, self._opening
         assert isinstance(request, OpenAIRequest)
-        try:
-            async for output in outputs:
-                entry = await self._entry(output)
-                yield _event(self._head | opening | {"choices": [entry]})
-                opening = {}
-            if request.stream_options.include_usage:
-                yield _event(self._head | {"choices": [], "usage": self._usage()})
-        except Refusal as refusal:
-            yield _event(refusal.body())
-        except (InputError, RunError) as error:
-            yield _event(Refusal(str(error), status=500).body())
+        async for output in outputs:
+            entry = await self._entry(output)
+            yield _event(self._head | opening | {"choices": [entry]})
+            opening = {}
+        if request.stream_options.include_usage:
+            yield _event(self._head | {"choices": [], "usage": self._usage()})
         yield "data: [DONE]\n\n"
 
     async def _entry(self, output: Output) -> dict[str, Any]:
@@ -225,6 +234,15 @@ class _Reply:
             "completion_tokens": sampled,
             "total_tokens": given + sampled,
         }
+
+
+async def _ending_in_errors(events: AsyncIterator[str]) -> AsyncIterator[str]:
+    """Once a stream has begun, its status can no longer say that it failed."""
+    try:
+        async for event in events:
+            yield event
+    except (Refusal, InputError, RunError) as error:
+        yield _event(Refusal(str(error), status=500).body())
 
 
 def _dumps(value: Any) -> str:

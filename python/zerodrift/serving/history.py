@@ -22,6 +22,7 @@ class Prompt(NamedTuple):
     text: str | None = None  # if it was given as text, or rendered
     messages: list[Message] | None = None
     variables: Mapping[str, Any] = {}
+    continues: bool = False  # the reply goes on with the last message
 
 
 class _Answer(NamedTuple):
@@ -30,6 +31,20 @@ class _Answer(NamedTuple):
     shown: str
     hidden: tuple[str, ...]  # spellings of its end that the client was not shown, longest first
     stop_token: int | None
+    seed: int | None  # that its request gave
+    message: Message
+    earlier: bytes  # a digest of the messages before it, exactly as they came
+
+    def likeness(self, messages: Sequence[Message], seed: int | None) -> tuple[Any, ...]:
+        """How surely the last of the messages is this reply, and not a sibling that reads alike."""
+        ours, theirs = self.message, messages[-1]
+        return (
+            _call_ids(ours) == _call_ids(theirs),
+            self.earlier == _exact_digest(messages[:-1]),
+            sum(value == theirs.get(name) for name, value in ours.items()),
+            self.seed == seed,
+            self.ids,
+        )
 
     def continued(self, text: str, tokenizer: Tokenizer) -> list[int] | None:
         """The ids of a text that begins with the prompt and the reply."""
@@ -41,32 +56,44 @@ class _Answer(NamedTuple):
 
 
 class History:
-    """Where two answers would do, it chooses by their ids, and never by their order."""
+    """Where two answers read the same, it goes by the request's seed, and then by their ids."""
 
     def __init__(self, episode: int) -> None:
         self.episode = episode
+        self.ended = False
         self._completions: list[_Answer] = []
-        self._replies: dict[bytes, _Answer] = {}  # by the conversation that each ends
+        self._replies: dict[bytes, list[_Answer]] = {}  # by the conversation that each ends
         self._shortest: tuple[int, list[int], Any] | None = None
         self._longest: tuple[int, list[int], list[Message]] | None = None
 
-    def remember(self, prompt: Prompt, choice: Choice, message: Message) -> None:
-        ids, stop = prompt.ids + choice.ids, choice.stop_reason
+    def remember(self, prompt: Prompt, choice: Choice, seed: int | None) -> None:
+        ids, stop, earlier = prompt.ids + choice.ids, choice.stop_reason, prompt.messages or []
+        message = choice.message or {"role": "assistant", "content": choice.text}
+        if prompt.continues:
+            *earlier, begun = earlier
+            message = begun | {"content": begun["content"] + choice.text}
         opening = (len(prompt.ids), prompt.ids, prompt.messages or prompt.text or "")
         if self._shortest is None or opening[:2] < self._shortest[:2]:
             self._shortest = opening
         if self._longest is None or (len(ids), ids) > self._longest[:2]:
-            self._longest = (len(ids), ids, [*(prompt.messages or ()), message])
+            self._longest = (len(ids), ids, [*earlier, message])
         if prompt.text is None:
             return
-        hidden = (choice.hidden, stop) if isinstance(stop, str) else (choice.hidden,)
-        stop_token = stop if isinstance(stop, int) else None
-        answer = _Answer(array("i", ids), prompt.text, choice.text, hidden, stop_token)
-        if prompt.messages is None:
-            self._completions += [answer] * bool(answer.shown)
-        else:
-            key = _keys([*prompt.messages, message], prompt.variables)[-1]
-            self._replies[key] = min(answer, self._replies.get(key, answer), key=lambda a: a.ids)
+        answer = _Answer(
+            array("i", ids),
+            prompt.text,
+            choice.text,
+            hidden=(choice.hidden, stop) if isinstance(stop, str) else (choice.hidden,),
+            stop_token=stop if isinstance(stop, int) else None,
+            seed=seed,
+            message=message,
+            earlier=_exact_digest(earlier),
+        )
+        if prompt.messages is not None:
+            key = _keys([*earlier, message], prompt.variables)[-1]
+            self._replies.setdefault(key, []).append(answer)
+        elif answer.shown:
+            self._completions.append(answer)
 
     def conversation(self) -> tuple[Any, list[Message]]:
         """The shortest prompt, and what the longest exchange has after it."""
@@ -76,21 +103,28 @@ class History:
         goes_on = messages[: len(opening)] == opening
         return opening, messages[len(opening) :] if goes_on else messages
 
-    def text_ids(self, text: str, tokenizer: Tokenizer) -> list[int] | None:
+    def text_ids(self, text: str, seed: int | None, tokenizer: Tokenizer) -> list[int] | None:
         """None unless the text goes on from an earlier prompt and its completion."""
         earlier = [one for one in self._completions if text.startswith(one.prompt_text + one.shown)]
         if not earlier:
             return None
-        longest = max(earlier, key=lambda one: (len(one.prompt_text + one.shown), one.ids))
+        longest = max(earlier, key=lambda a: (len(a.prompt_text + a.shown), a.seed == seed, a.ids))
         return longest.continued(text, tokenizer)
 
     def chat_ids(
-        self, prompt: Prompt, tokenizer: Tokenizer, stops: Collection[int]
+        self, prompt: Prompt, seed: int | None, tokenizer: Tokenizer, stops: Collection[int]
     ) -> list[int] | None:
         """None unless the messages go on from an earlier conversation and its reply."""
         assert prompt.messages is not None and prompt.text is not None
-        keys = reversed(_keys(prompt.messages[:-1], prompt.variables))
-        if (answer := next(filter(None, map(self._replies.get, keys)), None)) is None:
+        for index, key in reversed(list(enumerate(_keys(prompt.messages, prompt.variables)))):
+            answers = self._replies.get(key, [])
+            if prompt.continues and index + 1 == len(prompt.messages):  # Only one that was cut can.
+                answers = [one for one in answers if not any(one.hidden)]
+            if answers:
+                echoed = prompt.messages[: index + 1]
+                answer = max(answers, key=lambda one: one.likeness(echoed, seed))
+                break
+        else:
             return None
         if (ids := answer.continued(prompt.text, tokenizer)) is not None:
             return ids
@@ -104,6 +138,14 @@ class History:
         except InputError:
             return None
         return [*answer.ids, *prompt.ids[end - (answer.stop_token not in stops) :]]
+
+
+def _call_ids(message: Message) -> list[Any]:
+    return [call.get("id") for call in message.get("tool_calls") or ()]
+
+
+def _exact_digest(messages: Sequence[Message]) -> bytes:
+    return _digest(json.dumps(messages, sort_keys=True))
 
 
 def _keys(messages: Sequence[Message], variables: Mapping[str, Any]) -> list[bytes]:
@@ -135,8 +177,8 @@ class Episodes:
         return self._open.get(_digest(secret))
 
     def close(self, secret: str) -> None:
-        del self._open[_digest(secret)]
+        self._open.pop(_digest(secret)).ended = True
 
 
-def _digest(secret: str) -> bytes:
-    return hashlib.sha256(secret.encode(errors="replace")).digest()
+def _digest(text: str) -> bytes:
+    return hashlib.sha256(text.encode(errors="replace")).digest()

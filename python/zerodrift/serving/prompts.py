@@ -13,6 +13,7 @@ from typing import Any
 
 from zerodrift.chat_template import end_of_turn
 from zerodrift.data.prompts import as_message
+from zerodrift.data.rows import check_nesting
 from zerodrift.errors import InputError
 from zerodrift.model import Model
 from zerodrift.options import Settings
@@ -20,6 +21,7 @@ from zerodrift.serving.choice import Choice, Vocabulary
 from zerodrift.serving.history import History, Prompt
 from zerodrift.serving.protocol import Conversation
 from zerodrift.serving.refusal import Refusal
+from zerodrift.text import response_templates
 from zerodrift.text.turns import Message, ToolFormat
 
 
@@ -42,16 +44,20 @@ class Prompts:
     def tool_format(self) -> ToolFormat:
         return self.model.require_tokenizer().tool_format({**self._variables, "tools": []})
 
-    def text(self, text: str, add_special_tokens: bool, history: History | None) -> Prompt:
+    def text(
+        self, text: str, add_special_tokens: bool, history: History | None, seed: int | None = None
+    ) -> Prompt:
         tokenizer = self.model.require_tokenizer()
         self._check_length(text)
-        if history is not None and (ids := history.text_ids(text, tokenizer)):
+        if history is not None and (ids := history.text_ids(text, seed, tokenizer)):
             return Prompt(ids, text)
         if add_special_tokens:
             return Prompt(tokenizer.encode_prompts([text])[0], text)
         return Prompt(tokenizer.encode_completion(text), text)
 
-    def chat(self, request: Conversation, history: History | None) -> Prompt:
+    def chat(
+        self, request: Conversation, history: History | None, seed: int | None = None
+    ) -> Prompt:
         tokenizer = self.model.require_tokenizer()
         variables = self._variables | request.chat_template_kwargs
         if request.tools:
@@ -63,17 +69,23 @@ class Prompts:
         given = _standard([one.model_dump(exclude_none=True) for one in request.messages])
         messages = list(map(_with_parsed_arguments, given))
         try:
-            text = tokenizer.render(messages, variables | flags)
+            text = tokenizer.render(list(map(self._with_calls_shown, messages)), variables | flags)
         except InputError:
-            if messages == given:
+            if messages == given or not self.tool_format.writes_calls:
                 raise
             text = tokenizer.render(given, variables | flags)  # DeepSeek's take only text.
         self._check_length(text)
-        prompt = Prompt(tokenizer.encode_completion(text), text, messages, variables)
+        prompt = Prompt(
+            tokenizer.encode_completion(text),
+            text,
+            messages,
+            variables,
+            request.continue_final_message,
+        )
         if history is None:
             return prompt
         stops = {*self._closing_tokens, *(self.tool_format.stop_tokens if request.tools else ())}
-        return prompt._replace(ids=history.chat_ids(prompt, tokenizer, stops) or prompt.ids)
+        return prompt._replace(ids=history.chat_ids(prompt, seed, tokenizer, stops) or prompt.ids)
 
     def parse(self, prompt: Prompt, choice: Choice) -> Message:
         """The message in a finished reply to a conversation with tools."""
@@ -89,6 +101,17 @@ class Prompts:
                 :9
             ]
         return {"role": "assistant", **message}
+
+    def _with_calls_shown(self, message: Message) -> Message:
+        """Granite 3's template drops a message's calls, so they go into its text."""
+        if not message.get("tool_calls") or self.tool_format.writes_calls:
+            return message
+        if self.tool_format.response_template != response_templates.GRANITE_3:
+            raise Refusal("the chat template leaves out a message's tool_calls", "messages")
+        functions = (call["function"] for call in message["tool_calls"])
+        calls = [{"name": one["name"], "arguments": one["arguments"]} for one in functions]
+        written = response_templates.GRANITE_3_CALL + json.dumps(calls, ensure_ascii=False)
+        return {"role": message["role"], "content": message.get("content", "") + written}
 
     @functools.cached_property
     def _closing_tokens(self) -> list[int]:
@@ -124,6 +147,7 @@ def _with_parsed_arguments(message: Message) -> Message:
         function = dict(call["function"])
         with contextlib.suppress(TypeError, ValueError, RecursionError):
             function["arguments"] = json.loads(function["arguments"])
+        check_nesting(function, "a tool call's arguments")
         return call | {"function": function}
 
     calls = message.get("tool_calls")

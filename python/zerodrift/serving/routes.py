@@ -1,6 +1,7 @@
 """The routes, and the shapes of their replies."""
 
 import json
+import traceback
 import uuid
 from typing import Any
 
@@ -20,6 +21,7 @@ from zerodrift.serving.protocol import (
     TokenizeRequest,
 )
 from zerodrift.serving.refusal import Refusal
+from zerodrift.terminal import notice
 from zerodrift.text.turns import Message
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
@@ -32,7 +34,7 @@ def make_app(endpoint: Endpoint) -> FastAPI:
     app = FastAPI(title="zerodrift", docs_url=None, redoc_url=None, redirect_slashes=False)
     app.state.endpoint = endpoint
     app.include_router(_router)
-    for kind in (Refusal, InputError, RunError, RequestValidationError, HTTPException):
+    for kind in (Refusal, InputError, RunError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
     return app
 
@@ -55,8 +57,11 @@ async def _refuse(http: Request, error: Exception) -> Response:
         error = Refusal(
             f"{http.method} {http.scope['path']}: {error.detail}", status=error.status_code
         )
+    elif isinstance(error, InputError):
+        error = Refusal(str(error))
     elif not isinstance(error, Refusal):
-        error = Refusal(str(error), status=400 if isinstance(error, InputError) else 500)
+        notice(f"a request failed: {''.join(traceback.format_exception(error)).strip()}")
+        error = Refusal(str(error), status=500)
     if http.state.episode is not None:  # A harness may swallow it.
         topic = error.param or str(error.status)
         _endpoint(http).notice_once(f"refused {topic}", f"an agent's request was refused: {error}")
@@ -107,10 +112,13 @@ async def chat(request: ChatRequest, http: Request) -> Response:
     if len({request.max_tokens, request.max_completion_tokens} - {None}) > 1:
         raise Refusal("max_tokens and max_completion_tokens differ; give one", "max_tokens")
     request.max_tokens = request.max_tokens or request.max_completion_tokens
+    # Many harnesses set it on every tool, so it is not refused.
+    if any(tool["function"].get("strict") for tool in request.tools):
+        endpoint.notice_once("strict", "a tool is marked strict, but no schema constrains sampling")
     parses = bool(request.tools) and request.tool_choice == "auto"
 
     def prepare() -> tuple[Prompt, list[int]]:
-        prompt = prompts.chat(request, history)
+        prompt = prompts.chat(request, history, request.seed)
         more = prompts.tool_format.stop_tokens if request.tools else ()
         return prompt, [*prompts.chat_stops, *more]
 
@@ -119,16 +127,14 @@ async def chat(request: ChatRequest, http: Request) -> Response:
         entry |= {"token_ids": choice.new_ids} if request.return_token_ids else {}
         # With tools, what is a call and what is text is known only at the end.
         shown: Message = {"content": "" if parses else choice.new_text}
-        message: Message = {"role": "assistant", "content": choice.text}
         if parses and choice.finish_reason:
             message = await endpoint.on_text_thread(lambda: prompts.parse(prompt, choice))
+            choice.message = message
             if not request.parallel_tool_calls:
                 del message.get("tool_calls", [])[1:]
             shown = _as_openai(message, request.stream)
             if "tool_calls" in shown and choice.finish_reason == "stop":
                 entry["finish_reason"] = "tool_calls"
-        if history is not None and choice.finish_reason:
-            history.remember(prompt, choice, message)
         shown = ({"role": "assistant"} if choice.is_new else {}) | shown
         return entry | {"delta" if request.stream else "message": shown}
 
@@ -159,11 +165,10 @@ async def completions(request: CompletionRequest, http: Request) -> Response:
 
     def encode(one: str | list[int]) -> Prompt:
         if isinstance(one, str):
-            return endpoint.prompts.text(one, request.add_special_tokens, history)
+            return endpoint.prompts.text(one, request.add_special_tokens, history, request.seed)
         return Prompt(one)
 
     async def write(choice: Choice, prompt: Prompt) -> dict[str, Any]:
-        _remember_text(http, prompt, choice)
         logprobs = None if request.logprobs is None else choice.completion_logprobs()
         entry: dict[str, Any] = {"text": choice.new_text, "logprobs": logprobs}
         if request.return_token_ids:
@@ -184,7 +189,6 @@ async def generate(request: GenerateRequest, http: Request) -> Response:
     endpoint.history(http, request.model)
 
     async def write(choice: Choice, prompt: Prompt) -> dict[str, Any]:
-        _remember_text(http, prompt, choice)
         logprobs = None if sampling.logprobs is None else choice.chat_logprobs()
         return {"token_ids": choice.ids, "logprobs": logprobs}
 
@@ -196,8 +200,3 @@ async def generate(request: GenerateRequest, http: Request) -> Response:
 
 def _plain_stops(endpoint: Endpoint) -> list[int]:
     return list(endpoint.prompts.model.options.get("eos_token_ids", ()))
-
-
-def _remember_text(http: Request, prompt: Prompt, choice: Choice) -> None:
-    if http.state.episode is not None and choice.finish_reason:
-        http.state.episode.remember(prompt, choice, {"role": "assistant", "content": choice.text})

@@ -48,13 +48,13 @@ class Sampler:
 
     def submit(
         self, cleanup: contextlib.ExitStack, choices: int, **job: Any
-    ) -> AsyncIterator[Output]:
-        """The job starts now, and is aborted by `cleanup` if it has not ended."""
+    ) -> tuple[int, AsyncIterator[Output]]:
+        """Returns the job's number and its outputs. It starts now, and `cleanup` aborts it."""
         number = self.client.submit(**job)
         queue = self._queues[number] = asyncio.Queue()
         cleanup.callback(self._queues.pop, number)
         cleanup.callback(self.client.abort, number)
-        return _outputs(queue, choices)
+        return number, _outputs(queue, choices)
 
     def _dispatch(self, outputs: list[tuple[Any, ...]]) -> None:
         for number, *fields in outputs:

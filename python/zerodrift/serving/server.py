@@ -16,6 +16,7 @@ from zerodrift.serving.guards import Access, Guards
 from zerodrift.serving.routes import make_app
 
 LOOPBACK = "127.0.0.1"
+STALL_SECONDS = 60
 _BACKLOG = 4096
 _KEEP_ALIVE_SECONDS = 60  # longer than clients keep a connection, so that they never race its end
 
@@ -26,7 +27,9 @@ def listen(host: str, port: int) -> socket.socket:
         listener = socket.create_server(address, family=family, backlog=_BACKLOG)
     except (OSError, UnicodeError) as error:
         raise InputError(f"cannot listen on {host}, port {port}: {error}") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Its connections inherit this.
+    # Its connections inherit both. The second ends one whose client has stopped reading.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * STALL_SECONDS)
     return listener
 
 
@@ -47,7 +50,7 @@ class Server:
                 lifespan="off",
                 ws="none",
                 log_config=None,
-                log_level="error",  # A path may hold an episode's secret, so none is logged.
+                log_level="critical",  # A path may hold an episode's secret, so none is logged.
                 proxy_headers=False,
                 server_header=False,
                 backlog=_BACKLOG,

@@ -63,7 +63,8 @@ class _Probe:
         template = self._own_response_template() or self._known_response_template(stops)
         first = self._header_token(template)
         shows_schemas = self._shows(_NAME, self._renderer.ids([QUESTION], tools=[_SCHEMA]))
-        return ToolFormat(template, stops, shows_schemas, first if first in self._added else None)
+        header = first if first in self._added else None
+        return ToolFormat(template, stops, shows_schemas, header, self._shows(_VALUE, self._whole))
 
     def _shows(self, text: str, ids: list[int]) -> bool:
         return text in self._tokenizer.decode(ids)

@@ -30,6 +30,7 @@ class ToolFormat:
     stop_tokens: tuple[int, ...]  # that end a turn, with or without a call; may include the EOS
     shows_schemas: bool  # whether the chat template puts the tools' schemas in the prompt
     header_token: int | None  # the first of the assistant's header, if that is an added token
+    writes_calls: bool = True  # whether the chat template writes a message's `tool_calls`
 
     def open_turn(self, prefix_ids: Sequence[int]) -> list[int]:
         """The end of a prefix, from the assistant's last header. The parser reads no more."""

@@ -1,6 +1,6 @@
 """`trainer.generate`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from zerodrift import _engine
@@ -38,7 +38,10 @@ def generate(
         {name: run[name] for name in _SAMPLING} | {"num_generations": 1} | accept_all(given)
     )
     settings, encoded = Settings(values), []
-    if isinstance(prompts, str) or (len(prompts) and isinstance(prompts[0], Mapping)):
+    prompts = (
+        list(prompts) if isinstance(prompts, Iterable) and not isinstance(prompts, str) else prompts
+    )
+    if not isinstance(prompts, list) or any(isinstance(one, Mapping | int) for one in prompts[:1]):
         prompts = [prompts]
     for index, prompt in enumerate(prompts):
         place = f"prompts[{index}]"

@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 
 from zerodrift import _engine, worker
 from zerodrift.data import Selection, holds_several
+from zerodrift.memory import advising
 from zerodrift.model import Model
 from zerodrift.model_object import name_of
 from zerodrift.options import Settings
@@ -110,7 +111,11 @@ class Inputs(abc.ABC, Generic[AnyTask]):
         if memory_limit(self.settings).limit is not None:
             worker.stop()  # The engine's plan does not count that process.
         tokenizer = self.model.tokenizer_folder
-        with shared_errors(), phase("starting the engine"):
+        with (
+            shared_errors(),
+            advising(memory_limit(self.settings), options),
+            phase("starting the engine"),
+        ):
             return _engine.Trainer(
                 str(self.model.folder.absolute()),
                 options,

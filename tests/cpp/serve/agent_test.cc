@@ -48,6 +48,7 @@ class TinyAgent : public Agent {
                       .inbox = inbox});
       std::vector<ChoiceOutput> outputs;
       while (outputs.empty()) outputs = inbox->take(std::chrono::seconds(1));
+      service.accept(outputs[0].job);
       for (const ServedToken& one : outputs[0].tokens) history.push_back(one.token.token);
       const int32_t last = history.back();
       if (last % 5 == 0) return;

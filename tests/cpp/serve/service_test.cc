@@ -209,8 +209,15 @@ TEST(Service, AnAbortedRequestOfAnEpisodeGivesItsSeedToTheNextTry) {
       service.abort(service.submit(job));
       EXPECT_EQ(service.choices(), 0);
       aborted.count_down();
+      const JobId finished = service.submit(job);
+      await_choices(*job.inbox, 1);
+      service.abort(finished);
     }
     for (int i = 0; i < 2; ++i) {
+      service.submit(job);
+      service.accept(await_choices(*job.inbox, 1)[0].job);
+    }
+    if (with_abort) {  // This one is never accepted.
       service.submit(job);
       await_choices(*job.inbox, 1);
     }
@@ -244,6 +251,24 @@ TEST(Service, TakesTheLongestRequestInTheLeastMemoryAndRefusesALongerOne) {
       expect_error([&] { service.submit(job); }, {"max_model_len (200)"});
     }
     EXPECT_LE(rig.device->memory_use().peak, before + plan.part("serving")) << architecture;
+  }
+}
+
+TEST(Service, RequestsThatOutgrowTheCacheTogetherEvictEachOtherAndChangeNoBit) {
+  for (const char* architecture : {"llama", "qwen3_5_moe_text", "gemma3_text"}) {
+    Rig rig(tiny_model(architecture), serving());
+    MemoryPlan plan = Planner(rig.model, *rig.device, rig.options).serving(rig.options);
+    plan.service.value().pages = 6;
+    plan.service.value().lookahead = 8;
+    Preemption preemption;
+    Service service(rig.store, plan, 200, preemption);
+    const Options options{.num_generations = 5, .max_completion_length = 190, .ignore_eos = true};
+    ServiceJob job = job_for({4, 5, 6}, options, service.spec());
+    service.submit(job);
+    const Rollout alone = Policy(tiny_model(architecture)).generate(job.prompts, options);
+    for (const ChoiceOutput& choice : await_choices(*job.inbox, 5)) {
+      EXPECT_TRUE(as_completion(choice) == alone.groups[0].completions[choice.choice]);
+    }
   }
 }
 
