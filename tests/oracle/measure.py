@@ -40,12 +40,12 @@ def engine_options(mode):
     return {"dtype": "bfloat16", "arithmetic": mode} if mode in PROFILES else {"dtype": mode}
 
 
-def trials(variant, options, modes, draw_weights=random_weights):
+def trials(variant, options, modes, draw_weights=random_weights, seeds=SEEDS):
     """For each seed: the FP64 update, the engine's by mode, and PyTorch's by dtype."""
     dtypes = {engine_options(mode)["dtype"] for mode in modes}
     references = {name: Reference(variant.config, name) for name in ("float64", *sorted(dtypes))}
     with tempfile.TemporaryDirectory() as folder:
-        for seed in range(SEEDS):
+        for seed in range(seeds):
             weights, groups = draw_weights(variant, seed), random_groups(variant, seed)
             write_model(Path(folder), variant, weights)
             for reference in references.values():
@@ -59,10 +59,10 @@ def trials(variant, options, modes, draw_weights=random_weights):
             yield theirs["float64"], ours, theirs
 
 
-def errors_by_seed(variant, modes=("float32",), **options):
+def errors_by_seed(variant, modes=("float32",), seeds=SEEDS, **options):
     """By mode and quantity, RMS errors: a row for each seed, of ours and PyTorch's."""
     errors = {mode: {quantity: [] for quantity in QUANTITIES} for mode in modes}
-    for exact, ours, theirs in trials(variant, OPTIONS | options, modes):
+    for exact, ours, theirs in trials(variant, OPTIONS | options, modes, seeds=seeds):
         for mode, quantity in itertools.product(modes, QUANTITIES):
             sides = (ours[mode], theirs[engine_options(mode)["dtype"]])
             values = np.stack([side.flat(quantity) for side in sides], axis=1)

@@ -4,7 +4,16 @@ import functools
 
 import numpy as np
 import pytest
-from measure import MARIN_FIGURES, PROFILES, QUANTITIES, errors_by_seed, marin_errors, median, rms
+from measure import (
+    MARIN_FIGURES,
+    PROFILES,
+    QUANTITIES,
+    SEEDS,
+    errors_by_seed,
+    marin_errors,
+    median,
+    rms,
+)
 from record import record
 from reference import Reference
 from safetensors.numpy import load_file
@@ -19,7 +28,10 @@ from tiny_models.variants import VARIANTS
 
 @functools.cache
 def errors_of(name):
-    return errors_by_seed(VARIANTS[name], ("float32", "bfloat16", *PROFILES))
+    # About half of olmoe's seeds have a much larger error, on either side, so the median of
+    # twenty lands now among those and now among the rest.
+    seeds = 100 if name == "olmoe" else SEEDS
+    return errors_by_seed(VARIANTS[name], ("float32", "bfloat16", *PROFILES), seeds)
 
 
 def assert_within_twice_pytorchs(errors, statistic, ceiling):
