@@ -31,10 +31,8 @@ MmaCase sparse_case(int64_t rule, int step) {
   }
 }
 
-}  // namespace
-
 // A weight gradient of one element that resumes and suspends its chain is exactly one such sum.
-std::vector<float> run_mma_cases(Device& device, std::span<const MmaCase> cases) {
+std::vector<float> run_together(Device& device, std::span<const MmaCase> cases) {
   std::vector<float> a;
   std::vector<float> b;
   std::vector<float> c;
@@ -58,6 +56,20 @@ std::vector<float> run_mma_cases(Device& device, std::span<const MmaCase> cases)
   }
   device.weight_gradient(sums);
   return device.to_host(chains);
+}
+
+}  // namespace
+
+// A few at a time, so that a probe takes less memory than any run.
+std::vector<float> run_mma_cases(Device& device, std::span<const MmaCase> cases) {
+  constexpr int64_t kAtOnce = 128;
+  std::vector<float> results;
+  for (int64_t i = 0; i * kAtOnce < std::ssize(cases); ++i) {
+    const Range part = piece(i, kAtOnce, std::ssize(cases));
+    const std::vector<float> own = run_together(device, cases.subspan(part.begin, part.size()));
+    results.insert(results.end(), own.begin(), own.end());
+  }
+  return results;
 }
 
 std::vector<MmaCase> probing_mma_cases(int64_t count) {
