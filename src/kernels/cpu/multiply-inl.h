@@ -19,7 +19,7 @@ HWY_INLINE void multiply_panels(const Tile<B>& product, int64_t rows, Range cols
                                 const Panel& panel) {
   if (product.arithmetic != Arithmetic::kPortable) {
     return emulate_mma<B>(product, rows, cols, [&](int64_t c) {
-      Tile<B> tile;
+      Tile<B> tile = product;
       panel(tile, 0, c - c % kTileCols);
       return tile.b.at(0, c % kTileCols);
     });

@@ -79,7 +79,7 @@ void run_load(std::span<void* const> lanes) {
   for (int lane = 0; lane < kWarp; ++lane) {
     const auto [to, row] = operands(lane);
     require(is_shared_chunk(row), "ldmatrix reads a row that is no chunk of shared memory");
-    banks |= 1U << (lane / 8 * 8 + reinterpret_cast<uintptr_t>(row) / kChunk % 8);
+    banks |= 1U << (lane / 8 * 8 + static_cast<int>(reinterpret_cast<uintptr_t>(row) / kChunk % 8));
   }
   require(banks == ~0U, "ldmatrix has a bank conflict");
   for (int lane = 0; lane < kWarp; ++lane) {
