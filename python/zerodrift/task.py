@@ -184,9 +184,10 @@ class Task:
         self._worker_bytes = 0
         if agent is not None or settings["serve_port"] is not None:
             serving.require_extra("serve_port")
-            conversing = model.for_conversations(settings)  # The worker loads the tokenizer.
-            self._worker_bytes = worker.lasting_bytes()
-            model = serving.with_service(conversing if agent else model, settings, in_run=True)
+            self._worker_bytes = serving.worker_bytes(model, settings)
+            model = serving.with_service(model, settings, in_run=True)
+            if agent is not None:
+                model = model.for_conversations(settings)
         self.model = model = model.for_prompts(dataset, settings)
         if agent is not None:
             from zerodrift.episodes import harness

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from zerodrift import _engine, serving, worker
+from zerodrift import _engine, serving
 from zerodrift.cli.commands import Request
 from zerodrift.cli.inference import settings_of, toolbox_of, with_mixture
 from zerodrift.episodes.agent import Agent
@@ -35,8 +35,7 @@ def plan(request: Request) -> None:
         if agent or settings["serve_port"] is not None:
             options = serving.with_service(model, settings, in_run=True).options
             if model.tokenizer is not None:
-                model.for_conversations(settings)  # The worker loads the tokenizer.
-                worker_bytes = worker.lasting_bytes()
+                worker_bytes = serving.worker_bytes(model, settings)
         if toolbox is not None:
             observation = observation_length(toolbox, settings)
             worker_bytes = Dialect(toolbox, model.require_tokenizer(), settings).worker_bytes

@@ -4,7 +4,7 @@ import concurrent.futures
 import dataclasses
 import os
 
-from zerodrift import _engine, serving, worker
+from zerodrift import _engine, serving
 from zerodrift.cli.commands import ARGUMENTS, Request
 from zerodrift.cli.inference import settings_of
 from zerodrift.errors import InputError
@@ -31,9 +31,9 @@ def serve(request: Request) -> None:
         name: ARGUMENTS[name].default for name in request.command.arguments
     } | request.arguments
     settings, name = settings_of(request), request.require("model")
-    key = os.environ.get(serving.KEY_VARIABLE) or None
-    if (key := key if given["api_key"] is None else given["api_key"]) == "":
+    if given["api_key"] == "":
         raise InputError("api_key is empty")
+    key = given["api_key"] or os.environ.get(serving.KEY_VARIABLE) or None
     if not 0 <= given["port"] < 1 << 16:
         raise InputError(f"port is {given['port']}, but must be from 0 to 65535")
     if not (is_loopback(given["host"]) or key or given["allow_unauthenticated"]):
@@ -84,8 +84,7 @@ def _beside_worker(model: Model, settings: Settings) -> Model:
     """With `max_memory` less what the chat template's process takes."""
     if (limit := memory_limit(settings).limit) is None or model.tokenizer is None:
         return model
-    model.for_conversations(settings)
-    if (taken := worker.lasting_bytes()) >= limit:
+    if (taken := serving.worker_bytes(model, settings)) >= limit:
         raise InputError(
             f"the chat template's process alone takes {taken // MIB} MiB of max_memory"
         )

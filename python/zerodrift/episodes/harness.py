@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from zerodrift.data.rows import excerpt
 from zerodrift.episodes.agent import Agent
 from zerodrift.episodes.caller import CANCELLED
 from zerodrift.episodes.raised import Raised
@@ -99,7 +98,7 @@ class Harness:
         history, cells = History(episode), self._dataset.rows[row]
         secret = self._episodes.open(history)
         columns = {name: copy_containers(cells[name]) for name in self._dataset.rows[0]}
-        if columns["prompt"][-1] == {"role": "user", "content": ""}:  # which stands for none
+        if columns["prompt"][-1] == {"role": "user", "content": ""}:  # The row had no prompt.
             del columns["prompt"]
         deadline = time.monotonic() + (self._settings["agent_timeout"] or math.inf)
         future = self._agent.start(f"{self._origin}/episodes/{secret}/v1", columns)
@@ -109,5 +108,5 @@ class Harness:
         who = f"{self._agent.who}, on {playing.place},"
         if isinstance(result, Raised):
             raise RunError(f"{who} {raised(result.error)}") from result.error
-        reward = as_reward(result, f"{who} returned {excerpt(result)}")
+        reward = as_reward(result, who)
         return AgentTranscript(*playing.history.conversation(), reward).dumps()

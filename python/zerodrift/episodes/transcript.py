@@ -5,28 +5,31 @@ from __future__ import annotations
 import dataclasses
 import json
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     from zerodrift._engine import Completion
 
 Message = dict[str, Any]
+_Kind = TypeVar("_Kind", bound="_Stored")
+
+
+class _Stored:
+    @classmethod
+    def of(cls: type[_Kind], completion: Completion) -> _Kind:
+        return cls(**json.loads(completion["transcript"]))
+
+    def dumps(self) -> str:
+        return json.dumps(vars(self), default=str)
 
 
 @dataclasses.dataclass
-class Transcript:
+class Transcript(_Stored):
     observation: str = ""  # what `reset` added to the prompt's last message
     messages: list[Message] = dataclasses.field(default_factory=list)  # that follow the prompt
     calls: int = 0
     failures: int = 0
     overlong: bool = False  # it ended at a call whose result did not fit
-
-    @classmethod
-    def of(cls, completion: Completion) -> Transcript:
-        return cls(**json.loads(completion["transcript"]))
-
-    def dumps(self) -> str:
-        return json.dumps(vars(self), default=str)
 
     def prompt(self, given: Sequence[Message]) -> list[Message]:
         """The row's prompt as the model saw it."""
@@ -37,17 +40,10 @@ class Transcript:
 
 
 @dataclasses.dataclass
-class AgentTranscript:
+class AgentTranscript(_Stored):
     prompt: str | list[Message]  # of its shortest request
     messages: list[Message]  # what its longest request and the reply have after that
     reward: float | None
-
-    @classmethod
-    def of(cls, completion: Completion) -> AgentTranscript:
-        return cls(**json.loads(completion["transcript"]))
-
-    def dumps(self) -> str:
-        return json.dumps(vars(self), default=str)
 
 
 def tool_metrics(transcripts: Sequence[Transcript]) -> dict[str, float]:

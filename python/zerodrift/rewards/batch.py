@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import abc
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from zerodrift.episodes.transcript import AgentTranscript, Transcript, last_turn, tool_metrics
@@ -82,60 +83,61 @@ class Batch:
         return [self._tokenizer.render(row["prompt"], variables)] * count
 
 
-class EpisodeBatch(Batch):
+class _ConversationBatch(Batch, abc.ABC):
     """A completion is all the messages after the prompt. A built-in reward gets the last reply."""
 
-    @functools.cached_property
-    def _transcripts(self) -> list[Transcript]:
-        return [Transcript.of(completion) for completion in self._sampled]
+    @property
+    @abc.abstractmethod
+    def transcripts(self) -> Sequence[Transcript | AgentTranscript]: ...
 
-    def notes(self) -> list[dict[str, Any]]:
-        pairs = zip(super().notes(), self._transcripts, strict=True)
-        return [note | {"messages": jsonable(one.messages)} for note, one in pairs]
-
-    def metrics(self) -> dict[str, float]:
-        return tool_metrics(self._transcripts)
-
-    def _prompts(self) -> list[Any]:
-        return list(map(Transcript.prompt, self._transcripts, super()._prompts()))
-
-    def _completions(self, function: RewardFunction) -> list[Any]:
-        if not is_built_in(function):
-            return [copy_containers(one.messages) for one in self._transcripts]
-        decode = self._tags.decode if self._tags else self._tokenizer.decode
-        return list(map(_in_style_of, self.rows, decode(list(map(last_turn, self._sampled)))))
-
-    def _render(self, group: Group, function: RewardFunction) -> list[str]:
-        return _own_prompts(group, self._tokenizer)
-
-
-class AgentBatch(Batch):
-    """As `EpisodeBatch`. The ids are those of each episode's first trajectory."""
-
-    @functools.cached_property
-    def transcripts(self) -> list[AgentTranscript]:
-        return [AgentTranscript.of(completion) for completion in self._sampled]
+    @abc.abstractmethod
+    def _last_replies(self) -> list[str]: ...
 
     def notes(self) -> list[dict[str, Any]]:
         pairs = zip(super().notes(), self.transcripts, strict=True)
         return [note | {"messages": jsonable(one.messages)} for note, one in pairs]
 
+    def _completions(self, function: RewardFunction) -> list[Any]:
+        if is_built_in(function):
+            return list(map(_in_style_of, self.rows, self._last_replies()))
+        return [copy_containers(one.messages) for one in self.transcripts]
+
+    def _render(self, group: Group, function: RewardFunction) -> list[str]:
+        own = [one.get("own_prompt_ids", []) for one in group["completions"]]
+        prompts = [group["prompt_ids"] + ids for ids in own]
+        return self._tokenizer.decode(prompts, skip_special_tokens=False)
+
+
+class EpisodeBatch(_ConversationBatch):
+    """Episodes with tools or an environment."""
+
+    @functools.cached_property
+    def transcripts(self) -> list[Transcript]:
+        return [Transcript.of(completion) for completion in self._sampled]
+
+    def metrics(self) -> dict[str, float]:
+        return tool_metrics(self.transcripts)
+
+    def _prompts(self) -> list[Any]:
+        return list(map(Transcript.prompt, self.transcripts, super()._prompts()))
+
+    def _last_replies(self) -> list[str]:
+        decode = self._tags.decode if self._tags else self._tokenizer.decode
+        return decode(list(map(last_turn, self._sampled)))
+
+
+class AgentBatch(_ConversationBatch):
+    """Episodes that an agent played. The ids are those of each one's first trajectory."""
+
+    @functools.cached_property
+    def transcripts(self) -> list[AgentTranscript]:
+        return [AgentTranscript.of(completion) for completion in self._sampled]
+
     def _prompts(self) -> list[Any]:
         return [one.prompt for one in self.transcripts]
 
-    def _completions(self, function: RewardFunction) -> list[Any]:
-        if not is_built_in(function):
-            return [copy_containers(one.messages) for one in self.transcripts]
-        last = [one.messages[-1]["content"] if one.messages else "" for one in self.transcripts]
-        return list(map(_in_style_of, self.rows, last))
-
-    def _render(self, group: Group, function: RewardFunction) -> list[str]:
-        return _own_prompts(group, self._tokenizer)
-
-
-def _own_prompts(group: Group, tokenizer: Tokenizer) -> list[str]:
-    own = [one.get("own_prompt_ids", []) for one in group["completions"]]
-    return tokenizer.decode([group["prompt_ids"] + ids for ids in own], skip_special_tokens=False)
+    def _last_replies(self) -> list[str]:
+        return [one.messages[-1]["content"] if one.messages else "" for one in self.transcripts]
 
 
 def _in_style_of(row: Mapping[str, Any], text: str) -> Any:

@@ -25,17 +25,15 @@ def checked_rewards(returned: Any, name: str, count: int) -> list[float | None]:
         raise RunError(f"{who} must return a list of {count} rewards, not {excerpt(returned)}")
     if len(returned) != count:
         raise RunError(f"{who} returned {len(returned)} rewards for {count} completions")
-    return [
-        as_reward(value, f"{who} returned {excerpt(value)} for completion {index}")
-        for index, value in enumerate(returned)
-    ]
+    return [as_reward(value, who, completion=index) for index, value in enumerate(returned)]
 
 
-def as_reward(value: Any, origin: str) -> float | None:
+def as_reward(value: Any, who: str, *, completion: int | None = None) -> float | None:
     number = math.nan if value is None else _as_float(value)
     if number is None or abs(number) > _LARGEST_REWARD:
+        place = "" if completion is None else f" for completion {completion}"
         raise RunError(
-            f"{origin}; a reward is a finite number or None, "
+            f"{who} returned {excerpt(value)}{place}; a reward is a finite number or None, "
             f"and at most {_LARGEST_REWARD:g} in size"
         )
     return None if math.isnan(number) else number

@@ -20,14 +20,14 @@ from zerodrift.rewards.tags import SpecialTags
 from zerodrift.rewards.watchdog import Lane, Stopped, Watchdog
 from zerodrift.tracebacks import raised, users_frames
 
-AGENT = "agent"  # the name of the reward that an agent returns
-
 if TYPE_CHECKING:
     from zerodrift._engine import Rollout, Scores
     from zerodrift.data import Dataset
     from zerodrift.episodes.agent import Agent
     from zerodrift.episodes.toolbox import Toolbox
     from zerodrift.text import Tokenizer
+
+AGENT = "agent"  # the name of the reward that an agent returns
 
 
 class RewardRunner:

@@ -6,6 +6,7 @@ import importlib
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from zerodrift import worker
 from zerodrift.errors import InputError
 from zerodrift.terminal import notice
 
@@ -37,3 +38,9 @@ def with_service(model: Model, settings: Settings, *, in_run: bool) -> Model:
         )
     options = {"serve_port": settings["serve_port"] or 0, "max_model_len": length}
     return replace(model, options=model.options | options)
+
+
+def worker_bytes(model: Model, settings: Settings) -> int:
+    """What the process that renders chat templates takes of `max_memory` while a server runs."""
+    model.for_conversations(settings)  # The worker loads the tokenizer.
+    return worker.lasting_bytes()

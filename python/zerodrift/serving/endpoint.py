@@ -40,7 +40,7 @@ class Ask:
     prompts: Sequence[Prompt]
     # Of the reply, or of each of its chunks, besides those that all routes have.
     fields: dict[str, Any]
-    # A choice's entry there. The reply's `prompt_token_ids` go beside the first.
+    # Makes one entry of `choices`.
     write: Callable[[Choice, Prompt], Awaitable[dict[str, Any]]]
     eos_token_ids: Sequence[int]
     default_tokens: int | None = None  # if not as many as there is room for
@@ -120,10 +120,8 @@ class Endpoint:
         head = {"id": uuid.uuid4().hex, "created": int(time.time()), "model": self.name}
         head |= {} if episode else {"seed": options["seed"]}
         choices = [Choice(index, vocabulary, style) for index in range(count)]
-        reply, kind = (
-            _Reply(ask, head, choices),
-            "text/event-stream" if streams else "application/json",
-        )
+        reply = _Reply(ask, head, choices)
+        kind = "text/event-stream" if streams else "application/json"
         if not streams:
             body = _dumps(await reply.whole(outputs))
         elif episode is None:

@@ -35,12 +35,12 @@ class _Answer(NamedTuple):
     message: Message
     earlier: bytes  # a digest of the messages before it, exactly as they came
 
-    def likeness(self, messages: Sequence[Message], seed: int | None) -> tuple[Any, ...]:
-        """How surely the last of the messages is this reply, and not a sibling that reads alike."""
-        ours, theirs = self.message, messages[-1]
+    def likeness(self, theirs: Message, earlier: bytes, seed: int | None) -> tuple[Any, ...]:
+        """How surely the client's message is this reply, and not a sibling that reads alike."""
+        ours = self.message
         return (
             _call_ids(ours) == _call_ids(theirs),
-            self.earlier == _exact_digest(messages[:-1]),
+            self.earlier == earlier,
             sum(value == theirs.get(name) for name, value in ours.items()),
             self.seed == seed,
             self.ids,
@@ -118,11 +118,12 @@ class History:
         assert prompt.messages is not None and prompt.text is not None
         for index, key in reversed(list(enumerate(_keys(prompt.messages, prompt.variables)))):
             answers = self._replies.get(key, [])
-            if prompt.continues and index + 1 == len(prompt.messages):  # Only one that was cut can.
+            if prompt.continues and index + 1 == len(prompt.messages):
+                # Only a reply that was cut short, with no stop token or string, can be continued.
                 answers = [one for one in answers if not any(one.hidden)]
             if answers:
-                echoed = prompt.messages[: index + 1]
-                answer = max(answers, key=lambda one: one.likeness(echoed, seed))
+                echoed, earlier = prompt.messages[index], _exact_digest(prompt.messages[:index])
+                answer = max(answers, key=lambda one: one.likeness(echoed, earlier, seed))
                 break
         else:
             return None
@@ -163,7 +164,7 @@ def _keys(messages: Sequence[Message], variables: Mapping[str, Any]) -> list[byt
 
 
 class Episodes:
-    """Those that are being played, each under a secret. A lookup's time says nothing of one."""
+    """The episodes being played, keyed by a hash of each one's secret against timing attacks."""
 
     def __init__(self) -> None:
         self._open: dict[bytes, History] = {}

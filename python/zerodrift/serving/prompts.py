@@ -97,9 +97,8 @@ class Prompts:
                     message[name] = text.partition(stop)[0]
         for index, call in enumerate(message.get("tool_calls", ())):
             # A template may write the id, so it must repeat. Mistral's wants nine characters.
-            call["id"] = hashlib.sha256(repr((prompt.ids, choice.ids, index)).encode()).hexdigest()[
-                :9
-            ]
+            digest = hashlib.sha256(repr((prompt.ids, choice.ids, index)).encode())
+            call["id"] = digest.hexdigest()[:9]
         return {"role": "assistant", **message}
 
     def _with_calls_shown(self, message: Message) -> Message:

@@ -43,6 +43,7 @@ def generate(
     )
     if not isinstance(prompts, list) or any(isinstance(one, Mapping | int) for one in prompts[:1]):
         prompts = [prompts]
+    has_conversations = False
     for index, prompt in enumerate(prompts):
         place = f"prompts[{index}]"
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
@@ -50,11 +51,12 @@ def generate(
             encoded.append(model.checked_ids(prompt, place, "prompt"))
             continue
         prompt = with_system_prompt(as_prompt(prompt, place), values["system_prompt"])
-        if not isinstance(prompt, str):
-            model = model.for_conversations(run)
+        has_conversations |= not isinstance(prompt, str)
         encoded += model.require_tokenizer().encode_prompts(
             [prompt], values["chat_template_kwargs"]
         )
+    if has_conversations:
+        model = model.for_conversations(run)
     kept = ("eos_token_ids", "valid_vocab_size", "max_running_sequences", "micro_batch_tokens")
     options = settings.engine_options() | {n: model.options[n] for n in kept if n in model.options}
     if stops := values["stop_strings"]:
