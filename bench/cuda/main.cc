@@ -233,6 +233,23 @@ void router() {
   }
 }
 
+// Each matrix is a stretch of one pool of random values, stored in BF16 as real models are.
+void write_random_model(const Path& folder, const Json& config) {
+  const Model model(config.dump(), "the config");
+  const std::vector<float> pool = normal(1000003);
+  const auto values = [&](ParameterId id, int64_t first, std::span<float> out) {
+    if (!model.parameters()[id].is_matrix()) return std::fill(out.begin(), out.end(), 1.0F);
+    size_t next = (int64_t{id} * 7919 + first) % pool.size();
+    for (float& value : out) {
+      value = 0.02F * pool[next];
+      if (++next == pool.size()) next = 0;
+    }
+  };
+  std::filesystem::create_directories(folder);
+  write_tensors(folder, "model", Storage(model).to_write(values, true));
+  write_config(folder, model, true);
+}
+
 // torch_step.py does the same work.
 void step() {
   native_arithmetic();  // fails before the model is written, if it is going to
@@ -249,7 +266,7 @@ void step() {
                        {"num_experts", 32},
                        {"num_experts_per_tok", 8},
                        {"moe_intermediate_size", sized(512)}};
-  create_model(folder / "model", config.dump(), 0);
+  write_random_model(folder / "model", config);
   Dataset dataset;
   for (int32_t row = 0; row < sized(8); ++row) {
     Tokens& prompt = dataset.prompts.emplace_back(sized(128));
