@@ -51,6 +51,7 @@ class TrainingConfig:
     arithmetic: str = ...
     pack_tokens: int | None = ...
     fork_from: str | None = ...
+    quantize_base: str | None = ...
     prompt_column: str | None = ...
     answer_column: str | None = ...
     system_prompt: str | None = ...
@@ -97,6 +98,9 @@ class TrainingConfig:
     model_revision: str | None = ...
     torch_dtype: str | None = ...
     use_peft: bool | None = ...
+    load_in_4bit: bool = ...
+    bnb_4bit_quant_type: str = ...
+    use_bnb_nested_quant: bool = ...
     def __post_init__(self) -> None: ...
     @property
     def n_gpu(self) -> int: ...
@@ -260,6 +264,7 @@ class GRPOConfig(TrainingConfig):
         fork_from: str | None = ...,
         serve_port: int | None = ...,
         max_model_len: int | None = ...,
+        quantize_base: str | None = ...,
         prompt_column: str | None = ...,
         answer_column: str | None = ...,
         system_prompt: str | None = ...,
@@ -317,6 +322,9 @@ class GRPOConfig(TrainingConfig):
         model_revision: str | None = ...,
         torch_dtype: str | None = ...,
         use_peft: bool | None = ...,
+        load_in_4bit: bool | str = ...,
+        bnb_4bit_quant_type: str = ...,
+        use_bnb_nested_quant: bool = ...,
         **other_trl_options: Any,
     ) -> None: ...
 
@@ -379,6 +387,7 @@ class SFTConfig(TrainingConfig):
         arithmetic: str = ...,
         pack_tokens: int | None = ...,
         fork_from: str | None = ...,
+        quantize_base: str | None = ...,
         prompt_column: str | None = ...,
         answer_column: str | None = ...,
         system_prompt: str | None = ...,
@@ -425,6 +434,9 @@ class SFTConfig(TrainingConfig):
         model_revision: str | None = ...,
         torch_dtype: str | None = ...,
         use_peft: bool | None = ...,
+        load_in_4bit: bool | str = ...,
+        bnb_4bit_quant_type: str = ...,
+        use_bnb_nested_quant: bool = ...,
         train_sampling_strategy: str = ...,
         dataset_text_field: str = ...,
         max_length: int | None = ...,

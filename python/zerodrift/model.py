@@ -170,6 +170,17 @@ class Model:
         ids = list(dict.fromkeys([*self.options.get("eos_token_ids", ()), *tokens]))
         return replace(self, options={**self.options, "eos_token_ids": ids})
 
+    def note_what_merging_loses(self) -> None:
+        base = Path(self.options.get("base_model") or self.folder)
+        recorded = read_object(self.folder / "base_model.json").get("quantize_base")
+        in_files = {**self.config, **read_object(base / "config.json")}.get("quantization_config")
+        if in_files or "nf4" in (self.options.get("quantize_base"), recorded):
+            notice(
+                "the base is quantised, so the adapter is merged into its dequantised weights, "
+                "which it was trained on. The result keeps their rounding errors but not their "
+                "size, and quantising it again would round away much of the adapter's change."
+            )
+
     def load_policy(self) -> _engine.Policy:
         if self.options.get("max_memory") is not None:
             worker.stop()  # The engine's plan does not count that process.

@@ -19,8 +19,11 @@ def check_model_object(model: Any) -> None:
             "model must be a hub id or a folder, or a transformers or PEFT model, "
             f"not a {type(model).__name__} object"
         )
-    if getattr(model, "is_quantized", False):
-        raise InputError("quantised models are not trained; load it with no quantization_config")
+    if getattr(model, "is_quantized", False) and not getattr(model, "is_loaded_in_4bit", False):
+        raise InputError(
+            "of quantised model objects only bitsandbytes' 4-bit ones are trained; give its hub id "
+            "or its folder"
+        )
 
 
 def name_of(model: Any) -> str:

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from types import SimpleNamespace
+from typing import Any
 
 from zerodrift.errors import InputError
 
@@ -38,6 +39,9 @@ class ModelConfig:
     use_dora: bool = False
     load_in_8bit: bool = False
     load_in_4bit: bool = False
+    bnb_4bit_quant_type: str = "nf4"
+    use_bnb_nested_quant: bool = False
+    bnb_4bit_quant_storage: str | None = None
 
     def __post_init__(self) -> None:
         if isinstance(targets := self.lora_target_modules, str):
@@ -67,8 +71,15 @@ def get_peft_config(model_args: ModelConfig) -> SimpleNamespace | None:
     )
 
 
-def get_quantization_config(model_args: ModelConfig) -> None:
-    """None, unless quantisation is asked for, which is refused."""
-    for name in ("load_in_4bit", "load_in_8bit"):
-        if getattr(model_args, name):
-            raise InputError(f"{name} is not supported. Use use_peft over a bfloat16 base.")
+def get_quantization_config(model_args: ModelConfig) -> dict[str, Any] | None:
+    """A `quantization_config` with the fields of `BitsAndBytesConfig`, if one is asked for."""
+    if not model_args.load_in_4bit:
+        if model_args.load_in_8bit:
+            raise InputError("load_in_8bit is not supported. Use load_in_4bit.")
+        return None
+    return {
+        "quant_method": "bitsandbytes",
+        "load_in_4bit": True,
+        "bnb_4bit_quant_type": model_args.bnb_4bit_quant_type,
+        "bnb_4bit_use_double_quant": model_args.use_bnb_nested_quant,
+    }

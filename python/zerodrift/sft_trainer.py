@@ -28,6 +28,7 @@ class SFTTrainer(BaseTrainer[SFTConfig]):
         *,
         callbacks: Sequence[object] | None = None,
         peft_config: Any = None,
+        quantization_config: Any = None,
         formatting_func: str | Callable[[dict[str, Any]], str] | None = None,
         **unsupported: Any,
     ) -> None:
@@ -42,5 +43,6 @@ class SFTTrainer(BaseTrainer[SFTConfig]):
             processing_class=processing_class,
             callbacks=callbacks,
             peft_config=peft_config,
+            quantization_config=quantization_config,
             unsupported={"data_collator": data_collator, **unsupported},
         )

@@ -20,7 +20,8 @@ class GRPOTrainer(BaseTrainer[GRPOConfig]):
     dataset is a list of dicts, a `datasets.Dataset`, a path or a hub id; `eval_dataset` may be a
     dict of those.
     `processing_class` replaces the model's own tokenizer. `peft_config`, a `LoraConfig` or a dict
-    of its fields, sets the `lora_*` options.
+    of its fields, sets the `lora_*` options, and a 4-bit `quantization_config` sets
+    `quantize_base`.
 
     With `tools` or an `environment_factory`, each completion is an episode of several turns. So
     it is with `agent(base_url, row)`, which talks to the policy through any OpenAI client and
@@ -43,6 +44,7 @@ class GRPOTrainer(BaseTrainer[GRPOConfig]):
         *,
         callbacks: Sequence[object] | None = None,
         peft_config: Any = None,
+        quantization_config: Any = None,
         tools: Sequence[Function] | None = None,
         environment_factory: Function | Mapping[str, Function] | None = None,
         agent: Function | None = None,
@@ -75,5 +77,6 @@ class GRPOTrainer(BaseTrainer[GRPOConfig]):
             processing_class=processing_class,
             callbacks=callbacks,
             peft_config=peft_config,
+            quantization_config=quantization_config,
             unsupported=unsupported,
         )

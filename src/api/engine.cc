@@ -28,9 +28,12 @@ Options settled(Options options) {
   return options;
 }
 
+int threads_for(const Options& options, int processes) {
+  return static_cast<int>(options.threads.value_or(usable_cpus("/", processes)));
+}
+
 std::shared_ptr<Device> device_for(const Options& options, int processes) {
-  return make_device(options.device,
-                     static_cast<int>(options.threads.value_or(usable_cpus("/", processes))),
+  return make_device(options.device, threads_for(options, processes),
                      arithmetic_of(options.arithmetic));
 }
 
@@ -91,6 +94,7 @@ void Engine::load() {
   plan.limits = common_limits(all, *layout, plan.limits, plan.activations);
   agree(all, [&] {
     store.emplace(device, model, weights_folder(), precision_of(options.dtype), trains,
+                  threads_for(options, communicator->local_size()),
                   Placement{[&](ParameterId id) { return layout->owner(id) == rank; },
                             [&](ParameterId id) { return layout->keeps(rank, id); }});
   });

@@ -39,6 +39,8 @@ struct Parameter {
 
   int64_t size() const { return rows * cols; }
   bool is_matrix() const { return role == Role::kMatrix || role == Role::kFullMatrix; }
+  // What may stay quantised: neither a router nor an adapter, the embedding or the head.
+  bool is_projection() const { return role == Role::kMatrix && layer >= 0 && !adapter; }
 };
 
 // A parameter in the form that kernels read.

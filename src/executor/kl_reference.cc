@@ -16,8 +16,7 @@ KlReference::KlReference(const WorkerContext& context)
       const bool packed = owned && layout.has_one_learner(id);
       if (packed && layout.keeps(context.rank(), id) && !moves) continue;
       resident_.weights[id] =
-          packed ? empty_weight(device, parameter, weight_format(parameter, resident_.precision))
-                 : absent_weight(parameter);
+          packed ? empty_weight(device, parameter, resident_.precision) : absent_weight(parameter);
       if (!owned) continue;
       if (!packed) {
         to_send_[id] = device.empty(parameter.rows, parameter.cols,

@@ -13,8 +13,7 @@ void pack_anew(const WorkerContext& context, std::span<const ParameterId> ids,
                std::span<const Tensor> values, Snapshot& snapshot) {
   for (const ParameterId id : ids) {
     const Parameter& parameter = context.model().parameters()[id];
-    snapshot.weights[id] =
-        empty_weight(context.device(), parameter, weight_format(parameter, snapshot.precision));
+    snapshot.weights[id] = empty_weight(context.device(), parameter, snapshot.precision);
   }
   pack_weights(context.device(), ids, values, snapshot.weights);
 }

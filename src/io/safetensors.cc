@@ -11,6 +11,7 @@
 #include "base/scalar_math.h"
 #include "base/text.h"
 #include "io/json.h"
+#include "tensor/host_values.h"
 
 namespace zerodrift {
 namespace {
@@ -233,12 +234,16 @@ void TensorFiles::read(const std::string& name, int64_t first, std::span<float> 
   }
   ZD_CHECK(first + std::ssize(out) <= element_count(entry.shape));
   if (width == 4) return entry.file->read(entry.offset + 4 * first, std::as_writable_bytes(out));
-  std::vector<uint16_t> narrow(out.size());
-  entry.file->read(entry.offset + 2 * first, std::as_writable_bytes(std::span(narrow)));
-  if (entry.dtype == "BF16") {
-    for (size_t i = 0; i < out.size(); ++i) out[i] = math::from_bfloat16(narrow[i]);
-  } else {
-    for (size_t i = 0; i < out.size(); ++i) out[i] = math::from_float16(narrow[i]);
+  constexpr int64_t kCached = 32768;
+  std::vector<uint16_t> buffer(std::min(kCached, std::ssize(out)));
+  for (int64_t done = 0; done < std::ssize(out); done += kCached) {
+    const auto narrow = std::span(buffer).first(std::min(kCached, std::ssize(out) - done));
+    entry.file->read(entry.offset + 2 * (first + done), std::as_writable_bytes(narrow));
+    if (entry.dtype == "BF16") {
+      widen_bfloat16(narrow, out.subspan(done));
+    } else {
+      std::ranges::transform(narrow, &out[done], math::from_float16);
+    }
   }
 }
 

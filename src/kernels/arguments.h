@@ -26,9 +26,14 @@ struct Copy {
 
 // --- Matrices ---
 
+// Rows of a plain matrix. A piece of one begins at a multiple of kRowStep, and ends at another or
+// with the matrix.
 struct Packing {
-  Tensor source;  // [outputs, inputs]
+  static constexpr int64_t kRowStep = 64;
+
+  Tensor source;  // [rows, inputs]
   Packed target;
+  int64_t first_row = 0;
 };
 
 // y = x W^T + bias, or backwards x = y W.

@@ -69,8 +69,36 @@ std::vector<float> Device::to_host(const Tensor& tensor) {
   return values;
 }
 
-Packed Device::empty_packed(int64_t outputs, int64_t inputs, WeightFormat format) {
-  return {allocate(packed_bytes(outputs, inputs, format)), outputs, inputs, format};
+Packed Device::empty_packed(int64_t outputs, int64_t inputs, WeightFormat format, Coding coding) {
+  ZD_CHECK(!coding || (coding.can_be_packed() && inputs % coding.group == 0));
+  const auto room_for = [&](const Packed& plain) {
+    return allocate(packed_bytes(plain.outputs, plain.inputs, plain.format));
+  };
+  Packed matrix{nullptr, outputs, inputs, format, coding};
+  matrix.buffer = room_for(coding ? matrix.code_matrix() : matrix);
+  if (coding) matrix.scales = room_for(matrix.scale_matrix());
+  return matrix;
+}
+
+void Device::pack_host_rows(const void* elements, const Packed& target, Range rows) {
+  auto* bytes = static_cast<std::byte*>(const_cast<void*>(elements));
+  Packing packing{{Buffer(Buffer(), bytes), rows.size(), target.inputs}, target, rows.begin};
+  if (!shares_host_memory()) {
+    packing.source = empty_like(packing.source);
+    upload_bytes({bytes, static_cast<size_t>(packing.source.bytes())}, packing.source);
+  }
+  pack({&packing, 1});
+}
+
+void Device::pack_rows(std::span<const float> values, const Packed& target, Range rows) {
+  ZD_CHECK(!target.coding && std::ssize(values) >= rows.size() * target.inputs);
+  pack_host_rows(values.data(), target, rows);
+}
+
+void Device::pack_rows(const QuantizedValues& values, const Packed& target, Range rows) {
+  ZD_CHECK(values.coding == target.coding);
+  pack_rows(values.scales, target.scale_matrix(), rows);
+  pack_host_rows(values.codes.data(), target.code_matrix(), rows);
 }
 
 // Both profiles run the same kernels.

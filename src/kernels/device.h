@@ -10,6 +10,7 @@
 #include "base/digest.h"
 #include "kernels/arguments.h"
 #include "tensor/arena.h"
+#include "tensor/host_values.h"
 
 namespace zerodrift {
 
@@ -80,8 +81,12 @@ class Device {
 
   // --- Matrices. The items of one call run together, and write different outputs. ---
   virtual int64_t packed_bytes(int64_t outputs, int64_t inputs, WeightFormat format) const = 0;
-  Packed empty_packed(int64_t outputs, int64_t inputs, WeightFormat format);
+  Packed empty_packed(int64_t outputs, int64_t inputs, WeightFormat format, Coding coding = {});
   virtual void pack(std::span<const Packing> packings) = 0;
+  // The same from host memory, for the first `rows.size()` rows of the values.
+  void pack_rows(std::span<const float> values, const Packed& target, Range rows);
+  void pack_rows(const QuantizedValues& values, const Packed& target, Range rows);
+  // The table is not quantised.
   virtual void lookup(const Packed& table, Indices rows, const Tensor& out) = 0;
   virtual void linear(std::span<const Product> products, Precision precision) = 0;
   // `offsets` are those of a SortedSlots.
@@ -178,6 +183,8 @@ class Device {
   virtual void adamw(const AdamStep& step, std::span<const AdamTensors> tensors) = 0;
 
  private:
+  void pack_host_rows(const void* elements, const Packed& target, Range rows);
+
   Arithmetic arithmetic_;
 };
 

@@ -137,6 +137,24 @@ void check_agreement(const Model& model, const Options& options) {
   }
 }
 
+// An adapter of ours records whether its base was quantised. PEFT's do not, so the options say.
+bool base_is_quantized(const Path& adapter, const Options& options) {
+  const Path path = adapter / kBaseFile;
+  if (!fs::exists(path)) return options.quantize_base == "nf4";
+  const Json json = read_json(path);
+  const ConfigReader record(json, path.string());
+  record.support_only("quantize_base", {R"("nf4")"});
+  const std::string recorded = record.text("quantize_base", "none");
+  if (options.quantize_base.value_or(recorded) != recorded) {
+    fail(
+        "quantize_base is {}, but the adapter {} was trained with {}; leave it unset, or delete "
+        "its {} to "
+        "apply it to other weights on purpose",
+        *options.quantize_base, adapter.string(), recorded, kBaseFile);
+  }
+  return recorded == "nf4";
+}
+
 // A module's name within its layer, if that names adapted modules only; or else its whole name.
 std::string shortest_name(const Model& model, const std::string& module,
                           const std::vector<std::string>& unadapted) {
@@ -156,6 +174,7 @@ Model read_model(const Path& folder, const Options& options) {
     const AdapterSpec spec = stored_spec(folder, options);
     Model model = Model::read(spec.base, spec);
     check_agreement(model, options);
+    if (base_is_quantized(folder, options)) model.quantize_base();
     return model;
   }
   if (options.base_model) fail("base_model is set, but '{}' holds no adapter", folder.string());
@@ -163,11 +182,13 @@ Model read_model(const Path& folder, const Options& options) {
     fail("{} is set, but there are no adapters without lora_r",
          options.lora_alpha ? "lora_alpha" : "lora_target_modules");
   }
-  return Model::read(folder, {.rank = options.lora_r.value_or(0),
-                              .alpha = options.lora_alpha.value_or(kDefaultAlpha),
-                              .targets = options.lora_target_modules,
-                              .base = fs::absolute(folder),
-                              .seed = options.seed});
+  Model model = Model::read(folder, {.rank = options.lora_r.value_or(0),
+                                     .alpha = options.lora_alpha.value_or(kDefaultAlpha),
+                                     .targets = options.lora_target_modules,
+                                     .base = fs::absolute(folder),
+                                     .seed = options.seed});
+  if (options.quantize_base == "nf4") model.quantize_base();
+  return model;
 }
 
 void write_adapter_config(const Path& folder, const Model& model, const Digest& base) {
@@ -183,6 +204,7 @@ void write_adapter_config(const Path& folder, const Model& model, const Digest& 
   const auto [base_name, revision] = public_name(spec.base);
   Json record = {{"weights_digest", base.hex()}};
   if (!revision.is_null()) record["folder"] = spec.base.string();
+  if (model.asked_for_nf4()) record["quantize_base"] = "nf4";
   write_json(folder / kBaseFile, record);
   Json config = {{"peft_type", "LORA"},
                  {"task_type", "CAUSAL_LM"},

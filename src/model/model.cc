@@ -32,6 +32,12 @@ Model::Model(std::string config_text, ModelSpec spec, const AdapterSpec& adapter
   embedding_ = root.in("model").linear("embed_tokens", spec_.vocabulary, spec_.hidden).weight;
   network_ = spec_.build(spec_, root.in("model"));
   head_ = spec_.tied ? embedding_ : root.linear("lm_head", spec_.vocabulary, spec_.hidden).weight;
+  if (spec_.quantization && !adapter) {
+    spec_.notices.push_back(fmt::format(
+        "The model's {} weights are widened as they are read. They are trained and saved "
+        "unquantised.",
+        spec_.quantization.name()));
+  }
   if (!adapter) return;
   adapters_.check_targets();
   if (adapters_.passed_over_experts()) {
@@ -66,6 +72,14 @@ Model Model::read(const Path& folder, const AdapterSpec& adapter) {
         model.spec_.vocabulary));
   }
   return model;
+}
+
+void Model::quantize_base() {
+  asked_for_nf4_ = true;
+  if (quantizes_base()) return;
+  spec_.notices.emplace_back(
+      "quantize_base has no effect: the model's files are NF4 already, and as in transformers they "
+      "decide which matrices are quantised.");
 }
 
 std::vector<ParameterId> Model::trained_parameters() const {

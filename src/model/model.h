@@ -17,6 +17,13 @@ class Model {
   // Reads config.json, and the EOS ids of generation_config.json.
   static Model read(const Path& folder, const AdapterSpec& adapter = {});
 
+  // From now on its projections are rounded to NF4 as they are read, unless its files are NF4.
+  void quantize_base();
+  bool asked_for_nf4() const { return asked_for_nf4_; }
+  bool quantizes_base() const {
+    return asked_for_nf4_ && spec_.quantization.codebook != Codebook::kNf4;
+  }
+
   const ModelSpec& spec() const { return spec_; }
   const std::string& config_text() const { return config_text_; }
   const Parameters& parameters() const { return parameters_; }
@@ -50,6 +57,7 @@ class Model {
   Parameters parameters_;
   Adapters adapters_;
   int64_t lowest_trained_layer_ = -1;
+  bool asked_for_nf4_ = false;
   ParameterId embedding_;
   ParameterId head_;
   Network network_;

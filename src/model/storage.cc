@@ -72,6 +72,37 @@ StoredTensor lay_out_tensor(const std::string& name, const Parameters& parameter
   return tensor;
 }
 
+// What is in 4 bits already stays as it is.
+bool is_requantized(const Model& model, const Parameter& parameter, Codebook in_files) {
+  return model.quantizes_base() && parameter.is_projection() && in_files != Codebook::kE2m1;
+}
+
+// Given its form in the files.
+StoredForm form_of(const Model& model, const Parameter& parameter, StoredForm form) {
+  if (is_requantized(model, parameter, form.coding.codebook)) {
+    form = {false, standard_nf4().coding(parameter.cols)};
+  }
+  if (!parameter.is_projection() || !form.coding.can_be_packed()) form.coding = {};
+  return form;
+}
+
+// MXFP4 checkpoints quantise the routed experts, and the others every projection.
+StoredForm likely_form(const Model& model, const Parameter& parameter, bool declares_bfloat16) {
+  const Quantization& quantization = model.spec().quantization;
+  const bool mxfp4 = quantization.codebook == Codebook::kE2m1;
+  if (!quantization || (mxfp4 ? parameter.expert : parameter.layer) < 0) return {declares_bfloat16};
+  return {mxfp4, quantization.coding(parameter.cols)};
+}
+
+// Keeps every `step`-th row.
+template <class T>
+void keep_rows(std::vector<T>& values, int64_t rows, int64_t width, int64_t step) {
+  for (int64_t row = 1; step > 1 && row < rows; ++row) {
+    std::copy_n(&values[row * step * width], width, &values[row * width]);
+  }
+  values.resize(rows * width);
+}
+
 }  // namespace
 
 Storage::Storage(const Model& model) : model_(&model) { lay_out(model.spec().weight_maps.front()); }
@@ -107,8 +138,7 @@ void Storage::locate(const TensorFiles& files, const WeightMap& map, const Store
   Shape shape = tensor.shape;
   // MXFP4's groups run along the inputs, so it stores interleaved experts without transposing them.
   const Parameter& first = model_->parameters()[tensor.parts.front().id];
-  if (found.format() == Quantization::Format::kMxfp4 && first.is_matrix() &&
-      map.interleaves(first)) {
+  if (found.coding().codebook == Codebook::kE2m1 && first.is_matrix() && map.interleaves(first)) {
     std::swap(shape[1], shape[2]);
     for (ParameterView view : tensor.parts) {
       const int64_t turn = view.offset % view.row_stride;
@@ -124,19 +154,22 @@ void Storage::locate(const TensorFiles& files, const WeightMap& map, const Store
 void Storage::sort_other_tensors(const TensorFiles& files, const WeightMap& map) {
   const std::string folder = files.folder().string();
   std::set<std::string> known;
-  for (const EncodedTensor& tensor : in_files_) known.insert({tensor.values(), tensor.scales()});
+  const auto note = [&](const EncodedTensor& tensor) {
+    known.insert(tensor.values());
+    known.insert(tensor.companions().begin(), tensor.companions().end());
+  };
+  std::ranges::for_each(in_files_, note);
   // In the order of their names, a tensor comes before its scales.
   for (const auto& [name, entry] : files.entries()) {
     if (known.contains(name)) continue;
     if (map.carries(name)) {
-      known.insert(carried_.emplace_back(files, name, model_->spec().quantization).scales());
+      note(carried_.emplace_back(files, name, model_->spec().quantization));
     } else if (map.derives(name)) {
       continue;
     } else if (name != head_name(map)) {
       fail("{}: the tensor {} is not part of the {} model that config.json describes", folder, name,
            model_->spec().type);
-    } else if (const std::string& embedding =
-                   in_files_[places_[model_->embedding()].tensor].values();
+    } else if (const std::string& embedding = tensor_of(model_->embedding()).values();
                !same_tensor(files, name, files, embedding)) {
       fail("{}: tie_word_embeddings is true, but {} differs from {}", folder, name, embedding);
     }
@@ -147,7 +180,7 @@ std::vector<TensorToWrite> Storage::carried_tensors(const TensorFiles& files, bo
   std::vector<TensorToWrite> tensors;
   for (const EncodedTensor& tensor : carried_) {
     TensorToWrite& saved = tensors.emplace_back(TensorToWrite{tensor.values(), tensor.shape()});
-    if (tensor.format() == Quantization::Format::kNone) {
+    if (!tensor.coding()) {
       saved.original = &files.entries().at(tensor.values());
       continue;
     }
@@ -162,12 +195,58 @@ std::vector<TensorToWrite> Storage::carried_tensors(const TensorFiles& files, bo
   return tensors;
 }
 
-void Storage::read(const TensorFiles& files, ParameterId id, int64_t first,
-                   std::span<float> out) const {
-  const EncodedTensor& tensor = in_files_[places_[id].tensor];
+bool Storage::requantizes(ParameterId id) const {
+  return is_requantized(*model_, model_->parameters()[id], tensor_of(id).coding().codebook);
+}
+
+StoredForm Storage::form(ParameterId id) const {
+  const EncodedTensor& tensor = tensor_of(id);
+  // Groups that run down the parameter's columns are of no use to a kernel.
+  const Coding coding = places_[id].view.col_stride == 1 ? tensor.coding() : Coding();
+  return form_of(*model_, model_->parameters()[id], {tensor.fits_bfloat16(), coding});
+}
+
+void Storage::read_stored(const TensorFiles& files, ParameterId id, int64_t first,
+                          std::span<float> out) const {
+  const EncodedTensor& tensor = tensor_of(id);
   places_[id].view.read(
       [&](int64_t from, std::span<float> values) { tensor.read(files, from, values); }, first, out);
   check_finite(files, tensor.values(), out);
+}
+
+QuantizedValues Storage::quantize(const TensorFiles& files, ParameterId id, Range elements) const {
+  const Parameter& parameter = model_->parameters()[id];
+  std::vector<float> blocks(std::min(round_up(elements.end, kNf4Block), parameter.size()) -
+                            elements.begin);
+  read_stored(files, id, elements.begin, blocks);
+  return quantize_nf4(blocks, standard_nf4().coding(parameter.cols).group);
+}
+
+void Storage::read(const TensorFiles& files, ParameterId id, int64_t first,
+                   std::span<float> out) const {
+  if (!requantizes(id)) return read_stored(files, id, first, out);
+  const int64_t start = first / kNf4Block * kNf4Block;
+  quantize(files, id, {start, first + std::ssize(out)}).dequantize(first - start, out);
+}
+
+QuantizedValues Storage::read_quantized(const TensorFiles& files, ParameterId id, int64_t first_row,
+                                        std::span<float> out) const {
+  const ParameterView& view = places_[id].view;
+  const int64_t rows = std::ssize(out) / view.cols;
+  QuantizedValues values;
+  if (requantizes(id)) {
+    ZD_CHECK(first_row * view.cols % kNf4Block == 0);
+    values = quantize(files, id, Range{0, std::ssize(out)}.shifted(first_row * view.cols));
+  } else {
+    const int64_t start = view.at(first_row, 0);
+    values = tensor_of(id).read_quantized(files, {start, view.at(first_row + rows - 1, view.cols)});
+    keep_rows(values.codes, rows, view.cols * values.coding.bits() / 8,
+              view.row_stride / view.cols);
+    keep_rows(values.scales, rows, view.cols / values.coding.group, view.row_stride / view.cols);
+  }
+  values.dequantize(0, out);
+  check_finite(files, tensor_of(id).values(), out);
+  return values;
 }
 
 std::vector<TensorToWrite> Storage::to_write(const Source& source, bool bfloat16) const {
@@ -181,28 +260,23 @@ std::vector<TensorToWrite> Storage::to_write(const Source& source, bool bfloat16
   return tensors;
 }
 
-std::vector<bool> stored_in_bfloat16(const Model& model, const Path& folder) {
+std::vector<StoredForm> stored_forms(const Model& model, const Path& folder) {
   const Parameters& parameters = model.parameters();
-  std::vector<bool> narrow(parameters.size());
+  std::vector<StoredForm> forms(parameters.size());
   try {
     const TensorFiles files(folder, "model");
     const Storage storage(model, files);
     for (const StoredTensor& tensor : storage.tensors()) {
-      for (const ParameterView& part : tensor.parts)
-        narrow[part.id] = storage.fits_bfloat16(part.id);
+      for (const ParameterView& part : tensor.parts) forms[part.id] = storage.form(part.id);
     }
   } catch (const InputError&) {  // loading reports it; a plan needs no weights
     const bool declared = declares_bfloat16(Json::parse(model.config_text()));
-    const Quantization::Format format = model.spec().quantization.format;
-    for (size_t id = 0; id < narrow.size(); ++id) {
-      // FP8 checkpoints quantise the layers' matrices, and MXFP4 ones those of the routed experts.
-      const Parameter& parameter = parameters[id];
-      const bool fp8 = format == Quantization::Format::kFp8 && parameter.layer >= 0;
-      const bool mxfp4 = format == Quantization::Format::kMxfp4 && parameter.expert >= 0;
-      narrow[id] = !parameter.adapter && !fp8 && (declared || mxfp4);
+    for (size_t id = 0; id < forms.size(); ++id) {
+      if (parameters[id].adapter) continue;
+      forms[id] = form_of(model, parameters[id], likely_form(model, parameters[id], declared));
     }
   }
-  return narrow;
+  return forms;
 }
 
 void write_config(const Path& folder, const Model& model, bool bfloat16) {

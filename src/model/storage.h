@@ -6,11 +6,17 @@
 #include <string>
 #include <vector>
 
+#include "model/encoded_tensor.h"
 #include "model/model.h"
-#include "model/quantization.h"
 #include "model/stored_tensor.h"
 
 namespace zerodrift {
+
+// What is known of a parameter's values as long as no update changes them.
+struct StoredForm {
+  bool bfloat16 = false;  // each is a BF16 value
+  Coding coding;          // if kernels can read them quantised
+};
 
 // Adapters are not part of it; see adapter_files.h.
 class Storage {
@@ -21,11 +27,14 @@ class Storage {
   Storage(const Model& model, const TensorFiles& files);
 
   const std::vector<StoredTensor>& tensors() const { return tensors_; }
-  // Whether the files hold only BF16 values for the parameter.
-  bool fits_bfloat16(ParameterId id) const { return in_files_[places_[id].tensor].fits_bfloat16(); }
+  StoredForm form(ParameterId id) const;
 
-  // Reads a parameter's elements from `first` on. Throws InputError if one is not finite.
+  // Reads a parameter's elements from `first` on, as they are after any `quantize_base`. Throws
+  // InputError if one is not finite.
   void read(const TensorFiles& files, ParameterId id, int64_t first, std::span<float> out) const;
+  // The same for whole rows of one whose form has a coding, which it also returns in that coding.
+  QuantizedValues read_quantized(const TensorFiles& files, ParameterId id, int64_t first_row,
+                                 std::span<float> out) const;
 
   using Source = ParameterSource;
   // With `bfloat16`, everything is narrowed but what the model keeps in FP32 in that mode.
@@ -40,6 +49,14 @@ class Storage {
     ParameterView view;  // of the tensor as the files encode it
   };
 
+  const EncodedTensor& tensor_of(ParameterId id) const { return in_files_[places_[id].tensor]; }
+  // Whether `quantize_base` applies to the parameter.
+  bool requantizes(ParameterId id) const;
+  void read_stored(const TensorFiles& files, ParameterId id, int64_t first,
+                   std::span<float> out) const;
+  // The elements begin with a block of NF4.
+  QuantizedValues quantize(const TensorFiles& files, ParameterId id, Range elements) const;
+
   void lay_out(const WeightMap& map);
   // Finds a tensor in the files, checks its shape, and appends it to `in_files_`.
   void locate(const TensorFiles& files, const WeightMap& map, const StoredTensor& tensor);
@@ -53,9 +70,9 @@ class Storage {
   std::vector<Place> places_;  // by ParameterId
 };
 
-// By ParameterId, whether the model in `folder` holds only BF16 values for the parameter. If its
-// weights cannot be read, config.json's dtype and quantisation decide.
-std::vector<bool> stored_in_bfloat16(const Model& model, const Path& folder);
+// By ParameterId, for the model in `folder`. If its weights cannot be read, config.json's dtype and
+// quantisation decide.
+std::vector<StoredForm> stored_forms(const Model& model, const Path& folder);
 
 // Writes config.json, with its dtype set and without quantisation.
 void write_config(const Path& folder, const Model& model, bool bfloat16);

@@ -1,10 +1,10 @@
 #include "model/stored_tensor.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "base/check.h"
 #include "base/text.h"
+#include "tensor/host_values.h"
 
 namespace zerodrift {
 namespace {
@@ -138,9 +138,8 @@ void check_shape(const TensorFiles& files, const std::string& name, const Shape&
 
 void check_finite(const TensorFiles& files, const std::string& name,
                   std::span<const float> values) {
-  int64_t bad = 0;
-  for (const float value : values) bad += std::isfinite(value) ? 0 : 1;
-  if (bad > 0) fail("{}: the tensor {} holds NaN or infinity", files.folder().string(), name);
+  if (all_finite(values)) return;
+  fail("{}: the tensor {} holds NaN or infinity", files.folder().string(), name);
 }
 
 }  // namespace zerodrift

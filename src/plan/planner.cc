@@ -5,6 +5,7 @@
 #include "base/machine.h"
 #include "model/adapter_files.h"
 #include "plan/fitter.h"
+#include "policy/loader.h"
 #include "policy/weight_format.h"
 
 namespace zerodrift {
@@ -44,8 +45,8 @@ Planner::Planner(const Model& model, const Device& device, const Options& option
       device_(device),
       precision_(precision_of(options.dtype)),
       costs_(model, device, precision_),
-      stored_narrow_(folder.empty() ? std::vector<bool>(model.parameters().size())
-                                    : stored_in_bfloat16(model, folder)),
+      forms_(folder.empty() ? std::vector<StoredForm>(model.parameters().size())
+                            : stored_forms(model, folder)),
       threads_(options.threads.value_or(usable_cpus())),
       gpu_free_(device.own_free_memory()),
       process_bytes_(
@@ -53,6 +54,7 @@ Planner::Planner(const Model& model, const Device& device, const Options& option
       limit_(options.max_memory.value_or(
           gpu_free_.value_or(resident_memory() + free_memory() / processes / 16 * 15))),
       stated_limit_(options.max_memory.has_value()) {
+  file_buffers_ = loading_host_bytes(model, threads_);
   // An adapter's tensor is read and written whole, and reordered in a second buffer.
   for (const StoredTensor& tensor : adapter_tensors(model)) {
     file_buffers_ = std::max(file_buffers_, 2 * element_count(tensor.shape) * kFloat);
@@ -64,11 +66,10 @@ Planner::Planner(const Model& model, const Device& device, const Options& option
   }
 }
 
-// Packed. What no update will change keeps the precision that its file has.
+// Packed. What no update will change keeps the form that its file has.
 int64_t Planner::stored_bytes(ParameterId id, bool training) const {
   const Parameter& p = model_.parameters()[id];
-  const bool narrow = stored_narrow_[id] && !(training && p.trained);
-  return weight_bytes(device_, p, weight_format(p, precision_, narrow));
+  return weight_bytes(device_, p, precision_, training && p.trained ? StoredForm() : forms_[id]);
 }
 
 // Of its owner's share of the KL reference; see KlReference.
@@ -78,10 +79,12 @@ int64_t Planner::reference_bytes(ParameterId id, const RankLayout& layout) const
   return round_up(p.size() * size_of(transfer_dtype(p, precision_)), Arena::kAlignment);
 }
 
-// Loading, and checking a checkpoint, hold one parameter at a time in FP32.
+// Checking a checkpoint holds one trained parameter at a time in FP32, and loading a piece of any.
 int64_t Planner::widest_parameter() const {
   int64_t widest = 0;
-  for (const Parameter& p : model_.parameters()) widest = std::max(widest, p.size() * kFloat);
+  for (const Parameter& p : model_.parameters()) {
+    widest = std::max(widest, p.trained ? p.size() * kFloat : loading_piece_bytes(p));
+  }
   return widest;
 }
 

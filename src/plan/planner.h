@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "model/storage.h"
 #include "plan/costs.h"
 #include "plan/memory_plan.h"
 #include "plan/rank_layout.h"
@@ -51,7 +52,7 @@ class Planner {
   const Device& device_;
   Precision precision_;
   Costs costs_;
-  std::vector<bool> stored_narrow_;  // by ParameterId
+  std::vector<StoredForm> forms_;  // by ParameterId
   int64_t file_buffers_ = 0;
   int64_t threads_;
   std::optional<int64_t> gpu_free_;

@@ -96,8 +96,10 @@ Tensor MasterWeights::value(ParameterId id) const {
   return tensor;
 }
 
-bool MasterWeights::fits_bfloat16(ParameterId id) const {
-  return !tensors_[id] && storage_.fits_bfloat16(id);
+void MasterWeights::load(std::span<const LoadTarget> targets, int threads) {
+  const std::vector<Digest> digests =
+      load_parameters(device_, model_, storage_, files_, targets, threads);
+  for (size_t i = 0; i < targets.size(); ++i) digests_[targets[i].id] = digests[i];
 }
 
 void MasterWeights::rehash(std::span<const ParameterId> ids, std::span<const Tensor> values) {

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "model/storage.h"
+#include "policy/loader.h"
 
 namespace zerodrift {
 
@@ -24,8 +24,10 @@ class MasterWeights {
   Tensor value(ParameterId id) const;
   void hold(ParameterId id, Tensor tensor) { tensors_[id] = std::move(tensor); }
 
-  // Whether every element is known to be a BF16 value.
-  bool fits_bfloat16(ParameterId id) const;
+  // Nothing is known of a held parameter's values.
+  StoredForm form(ParameterId id) const { return tensors_[id] ? StoredForm() : storage_.form(id); }
+  // Reads these parameters from the files, and notes their digests.
+  void load(std::span<const LoadTarget> targets, int threads);
 
   // Notes that these parameters now have these values.
   void rehash(std::span<const ParameterId> ids, std::span<const Tensor> values);

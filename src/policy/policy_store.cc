@@ -2,13 +2,13 @@
 
 #include <utility>
 
-#include "base/progress.h"
 #include "policy/weight_format.h"
 
 namespace zerodrift {
 
 PolicyStore::PolicyStore(std::shared_ptr<Device> device, const Model& model, const Path& folder,
-                         Precision precision, bool training, const Placement& placement)
+                         Precision precision, bool training, int threads,
+                         const Placement& placement)
     : device_(std::move(device)),
       model_(model),
       precision_(precision),
@@ -16,25 +16,29 @@ PolicyStore::PolicyStore(std::shared_ptr<Device> device, const Model& model, con
       budget_([this] { return device_->memory_use().live; }),
       master_(*device_, model_, folder) {
   const Parameters& parameters = model_.parameters();
-  Activity loading("loading", std::ssize(parameters), "tensors");
-  // All that stays is allocated first, so that the temporaries below leave no gaps among it.
   Snapshot first{.precision = precision};
+  std::vector<LoadTarget> targets;
   for (ParameterId id = 0; id < std::ssize(parameters); ++id) {
     const Parameter& parameter = parameters[id];
-    if (training && parameter.trained && placement.owns(id)) master_.hold(id, master_.value(id));
-    const WeightFormat format = weight_format(parameter, precision, master_.fits_bfloat16(id));
-    first.weights.push_back(placement.keeps(id) ? empty_weight(*device_, parameter, format)
+    const bool owned = placement.owns(id);
+    if (training && parameter.trained && owned && !parameter.adapter) {
+      master_.hold(id, device_->empty(parameter.rows, parameter.cols));
+    }
+    const StoredForm form = training && parameter.trained ? StoredForm() : master_.form(id);
+    first.weights.push_back(placement.keeps(id) ? empty_weight(*device_, parameter, precision, form)
                                                 : absent_weight(parameter));
-  }
-  for (ParameterId id = 0; id < std::ssize(parameters); ++id) {
-    if (placement.owns(id) || placement.keeps(id)) {
-      const Tensor value = master_.value(id);
+    if (!owned && !placement.keeps(id)) {
+      master_.hold(id, {});
+    } else if (!parameter.adapter) {
+      targets.push_back({id, master_.held(id), first.weights.back()});
+    } else {
+      const Tensor value = master_.held(id);
       if (placement.keeps(id)) pack_weights(*device_, {&id, 1}, {&value, 1}, first.weights);
       master_.rehash({&id, 1}, {&value, 1});
+      if (!owned) master_.hold(id, {});
     }
-    if (!placement.owns(id)) master_.hold(id, {});
-    loading.advance();
   }
+  master_.load(targets, threads);
   first.digest = master_.digest();
   versions_.start(std::move(first));
   if (const Path& adapter = model_.adapters().spec().folder; !adapter.empty()) {

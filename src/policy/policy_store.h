@@ -36,7 +36,7 @@ class PolicyStore {
  public:
   // Loads version 0. With `training`, the trained parameters' master weights stay in memory.
   PolicyStore(std::shared_ptr<Device> device, const Model& model, const Path& folder,
-              Precision precision, bool training, const Placement& placement = {});
+              Precision precision, bool training, int threads, const Placement& placement = {});
 
   Device& device() const { return *device_; }
   const Model& model() const { return model_; }

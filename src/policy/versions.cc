@@ -50,11 +50,12 @@ Publication::Publication(Versions& versions, MemoryBudget& budget, Device& devic
     const std::lock_guard lock(versions.mutex_);
     const Snapshot& live = versions.live_->snapshot;
     for (const ParameterId id : changed) {
-      // The KL reference or an older version may share the buffer, and a frozen one may be narrow.
+      // The KL reference or an older version may share the buffer, and a frozen one may be
+      // narrower.
       const auto& [matrix, vector] = live.weights[id];
       const bool reusable =
           vector ? !vector.shared()
-                 : matrix.buffer.use_count() == 1 &&
+                 : matrix.buffer.use_count() == 1 && !matrix.coding &&
                        matrix.format == weight_format(parameters[id], live.precision);
       (may_overwrite && reusable ? in_place_ : fresh).push_back(id);
     }
@@ -75,8 +76,7 @@ Publication::~Publication() {
 int64_t Publication::bytes_of(std::span<const ParameterId> ids) const {
   int64_t bytes = 0;
   for (const ParameterId id : ids) {
-    bytes +=
-        weight_bytes(device_, parameters_[id], weight_format(parameters_[id], next_.precision));
+    bytes += weight_bytes(device_, parameters_[id], next_.precision);
   }
   return bytes;
 }
@@ -85,8 +85,7 @@ int64_t Publication::bytes_of(std::span<const ParameterId> ids) const {
 void Publication::allocate(std::span<const ParameterId> ids) {
   Weights made;
   for (const ParameterId id : ids) {
-    made.push_back(
-        empty_weight(device_, parameters_[id], weight_format(parameters_[id], next_.precision)));
+    made.push_back(empty_weight(device_, parameters_[id], next_.precision));
   }
   for (size_t i = 0; i < ids.size(); ++i) next_.weights[ids[i]] = std::move(made[i]);
 }

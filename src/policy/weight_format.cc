@@ -2,8 +2,9 @@
 
 namespace zerodrift {
 
-WeightFormat weight_format(const Parameter& parameter, Precision precision, bool bfloat16_values) {
-  const bool narrow = precision == Precision::kBfloat16 || bfloat16_values;
+WeightFormat weight_format(const Parameter& parameter, Precision precision,
+                           const StoredForm& stored) {
+  const bool narrow = precision == Precision::kBfloat16 || stored.bfloat16;
   return narrow && parameter.role == Role::kMatrix ? WeightFormat::kBfloat16
                                                    : WeightFormat::kFloat32;
 }
@@ -13,16 +14,25 @@ DType transfer_dtype(const Parameter& parameter, Precision precision) {
                                                                         : DType::kFloat32;
 }
 
-int64_t weight_bytes(const Device& device, const Parameter& parameter, WeightFormat format) {
-  return round_up(parameter.is_matrix()
-                      ? device.packed_bytes(parameter.rows, parameter.cols, format)
-                      : parameter.size() * size_of(DType::kFloat32),
-                  Arena::kAlignment);
+int64_t weight_bytes(const Device& device, const Parameter& parameter, Precision precision,
+                     const StoredForm& stored) {
+  if (!parameter.is_matrix())
+    return round_up(parameter.size() * size_of(DType::kFloat32), Arena::kAlignment);
+  const auto bytes_of = [&](const Packed& plain) {
+    return round_up(device.packed_bytes(plain.outputs, plain.inputs, plain.format),
+                    Arena::kAlignment);
+  };
+  const Packed matrix{nullptr, parameter.rows, parameter.cols,
+                      weight_format(parameter, precision, stored), stored.coding};
+  return matrix.coding ? bytes_of(matrix.code_matrix()) + bytes_of(matrix.scale_matrix())
+                       : bytes_of(matrix);
 }
 
-Weight empty_weight(Device& device, const Parameter& parameter, WeightFormat format) {
+Weight empty_weight(Device& device, const Parameter& parameter, Precision precision,
+                    const StoredForm& stored) {
   if (!parameter.is_matrix()) return {Packed(), device.empty(1, parameter.cols)};
-  return {device.empty_packed(parameter.rows, parameter.cols, format)};
+  return {device.empty_packed(parameter.rows, parameter.cols,
+                              weight_format(parameter, precision, stored), stored.coding)};
 }
 
 Weight absent_weight(const Parameter& parameter) {

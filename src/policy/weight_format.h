@@ -5,19 +5,22 @@
 
 #include "autograd/parameters.h"
 #include "kernels/device.h"
+#include "model/storage.h"
 
 namespace zerodrift {
 
-// `bfloat16_values` says that every element is known to be a BF16 value, as in a frozen weight from
-// a BF16 file. Such a weight stays narrow at any precision, and loses nothing.
+// `stored` is for a weight that still has its files' values. One from a BF16 file stays narrow at
+// any precision, and a quantised one stays quantised, which changes no bit.
 WeightFormat weight_format(const Parameter& parameter, Precision precision,
-                           bool bfloat16_values = false);
+                           const StoredForm& stored = {});
 
 // The smallest type that gives the same packed weight as the master weights do.
 DType transfer_dtype(const Parameter& parameter, Precision precision);
 
-int64_t weight_bytes(const Device& device, const Parameter& parameter, WeightFormat format);
-Weight empty_weight(Device& device, const Parameter& parameter, WeightFormat format);
+int64_t weight_bytes(const Device& device, const Parameter& parameter, Precision precision,
+                     const StoredForm& stored = {});
+Weight empty_weight(Device& device, const Parameter& parameter, Precision precision,
+                    const StoredForm& stored = {});
 // The shape alone, for a parameter that is not kept here.
 Weight absent_weight(const Parameter& parameter);
 

@@ -8,6 +8,7 @@
 
 #include "base/check.h"
 #include "base/integers.h"
+#include "tensor/coding.h"
 
 namespace zerodrift {
 
@@ -88,8 +89,8 @@ class Tensor {
   DType dtype_ = DType::kFloat32;
 };
 
-// How a packed weight is stored. Matmuls widen it exactly, so it is independent of the precision
-// of activations.
+// The type of a packed weight's values. Matmuls widen it exactly, so it is independent of the
+// precision of activations.
 enum class WeightFormat : uint8_t { kFloat32, kBfloat16 };
 
 // A weight matrix [outputs, inputs] in the layout that its device multiplies fastest.
@@ -98,6 +99,17 @@ struct Packed {
   int64_t outputs = 0;
   int64_t inputs = 0;
   WeightFormat format = WeightFormat::kFloat32;
+  // With a coding, `buffer` holds codes, and a weight is their level times a scale, rounded to
+  // `format`. Both parts lie like plain matrices, so a device needs no new layout for them.
+  Coding coding;
+  Buffer scales;
+
+  // Each element is a word of codes, which passes for an FP32 value since packing only moves it.
+  Packed code_matrix() const { return {buffer, outputs, inputs / coding.per_word()}; }
+  Packed scale_matrix() const { return {scales, outputs, inputs / coding.group, scale_format()}; }
+  WeightFormat scale_format() const {
+    return coding.codebook == Codebook::kE2m1 ? WeightFormat::kBfloat16 : WeightFormat::kFloat32;
+  }
 };
 
 }  // namespace zerodrift

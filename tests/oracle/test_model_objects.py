@@ -81,7 +81,7 @@ def test_a_quantization_config_is_taken_if_it_only_asks_to_dequantize(base, tmp_
         return trainer(base, tmp_path / "a", model_init_kwargs=keywords)
 
     assert digest(asking(dequantize=True)) == digest(trainer(base, tmp_path / "b"))
-    with pytest.raises(InputError, match="no quantisation"):
+    with pytest.raises(InputError, match="need no config"):
         asking()
 
 

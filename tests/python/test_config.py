@@ -84,7 +84,7 @@ def test_trl_spellings_are_translated(theirs, ours):
         ({"vllm_structured_outputs_regex": "a+"}, "vllm_structured_outputs_regex"),
         ({"optim": "galore_adamw"}, "optim='galore_adamw' is not supported"),
         ({"optim": "adafactor"}, "optim='adafactor' is not supported"),
-        ({"model_init_kwargs": {"load_in_4bit": True}}, "no quantisation"),
+        ({"model_init_kwargs": {"load_in_8bit": True}}, "as its files define it"),
         ({"model_init_kwargs": {"dtype": "float16"}}, "float32 or bfloat16"),
         ({"per_device_train_batch_size": 3}, "multiple of num_generations (8)"),
         ({"per_device_train_batch_size": 16, "prompts_per_step": 5}, "prompts_per_step is 5"),

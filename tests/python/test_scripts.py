@@ -175,11 +175,11 @@ def test_the_parser_names_what_nothing_takes(tmp_path, capsys):
     assert remaining == ["--colour", "red", "--shape", "round", "--size"]
 
 
-def test_a_model_config_gives_adapters_and_no_quantisation(model, prompt_rows, tmp_path):
+def test_a_model_config_gives_adapters(model, prompt_rows, tmp_path):
     assert zerodrift.get_peft_config(ModelConfig()) is None
     assert zerodrift.get_quantization_config(ModelConfig()) is None
-    with pytest.raises(InputError, match="load_in_4bit"):
-        zerodrift.get_quantization_config(ModelConfig(load_in_4bit=True))
+    with pytest.raises(InputError, match="load_in_8bit"):
+        zerodrift.get_quantization_config(ModelConfig(load_in_8bit=True))
     given = ModelConfig(use_peft=True, lora_r=2, lora_target_modules=["q_proj,", "v_proj"])
     adapters = zerodrift.get_peft_config(given)
     args = GRPOConfig(tmp_path, **SMALL_RUN)

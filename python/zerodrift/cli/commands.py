@@ -60,7 +60,9 @@ ALIASES = {
     "dataset_prompt_column": "prompt_column",
 }
 
+_QUANTIZING = ("quantize_base", "load_in_4bit", "bnb_4bit_quant_type", "use_bnb_nested_quant")
 _SAMPLING = {
+    *_QUANTIZING,
     *("seed", "num_generations", "max_completion_length", "ignore_eos", "eos_token_ids"),
     *("temperature", "top_k", "top_p", "min_p", "valid_vocab_size", "dtype", "bf16", "use_cpu"),
     "arithmetic",
@@ -78,6 +80,7 @@ _SERVING = ("serve_port", "max_model_len")
 _NOT_SERVED = ("seed", "num_generations", "prompt_column", "system_prompt", "dataset_")
 _OUTPUT = ("output_dir", "overwrite_output_dir", "stop_after_steps", "save_")
 _MERGING = {
+    *_QUANTIZING,
     "output_dir",
     "save_dtype",
     "base_model",

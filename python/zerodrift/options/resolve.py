@@ -10,6 +10,7 @@ from zerodrift.errors import InputError
 from zerodrift.options import trl
 from zerodrift.options.batches import translate_batch
 from zerodrift.options.option import Method, Option
+from zerodrift.options.quantization import MODEL_KEYWORDS, translate_quantization
 from zerodrift.options.schedules import translate_schedule
 from zerodrift.options.sft import translate_supervised
 from zerodrift.options.table import all_options, find_option
@@ -85,6 +86,7 @@ def resolve(given: Mapping[str, Any], method: Method = "grpo", *, partly: bool =
     settings = Settings(dict(given), method, tuning=idle)
     for step in (
         _read_model_init_kwargs,
+        translate_quantization,
         translate_batch if method == "grpo" else translate_supervised,
         translate_schedule,
         _note_optimizer,
@@ -155,31 +157,19 @@ def _read_model_init_kwargs(settings: Settings) -> None:
     for key, value in (settings["model_init_kwargs"] or {}).items():
         name = f"model_init_kwargs[{key!r}]"
         dtype = str(value).removeprefix("torch.") if key in ("dtype", "torch_dtype") else None
-        if value is None or (key == "revision" and isinstance(value, str)):
+        if value is None or key in MODEL_KEYWORDS or (key == "revision" and isinstance(value, str)):
             continue
-        if (
-            key in _MODEL_TUNING
-            or dtype == "auto"
-            or (key == "quantization_config" and _widens(value))
-        ):
+        if key in _MODEL_TUNING or dtype == "auto":
             settings.tuning.append(name)
         elif dtype == "bfloat16":
             settings.derive("dtype", dtype, name)
         elif dtype is None:
             raise InputError(
-                f"{name}={value!r} is not supported. It takes dtype and revision; "
-                "a model is trained as its files define it, with no quantisation."
+                f"{name}={value!r} is not supported. It takes dtype, revision and "
+                "quantization_config; otherwise a model is trained as its files define it."
             )
         elif dtype != "float32":  # Master weights are FP32 under either dtype.
             raise InputError(f"{name} must be float32 or bfloat16, not {dtype}")
-
-
-def _widens(quantization: Any) -> bool:
-    """Whether it is like `Mxfp4Config(dequantize=True)`, and so asks for what loading does."""
-    fields = (
-        quantization if isinstance(quantization, dict) else getattr(quantization, "__dict__", {})
-    )
-    return fields.get("dequantize") is True
 
 
 def _settle_strategies(settings: Settings) -> None:

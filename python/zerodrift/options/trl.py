@@ -39,6 +39,12 @@ _SPELLINGS = (
     Option("use_peft", "bool", None, role="spelling",
            help="True sets `lora_r` to 16 and `lora_target_modules` to `q_proj` and `v_proj`, "
                 "where they are unset."),
+    Option("load_in_4bit", "bool", False, role="spelling",
+           help="True sets `quantize_base` to `nf4`."),
+    Option("bnb_4bit_quant_type", "str", "nf4", role="spelling", choices=("nf4", "fp4"),
+           help="`fp4` runs as `nf4`, with a notice."),
+    Option("use_bnb_nested_quant", "bool", False, role="spelling",
+           help="Scales stay in FP32, with a notice."),
 )
 # fmt: on
 
@@ -59,7 +65,7 @@ _TUNING = """
     prediction_loss_only bf16_full_eval fp16_full_eval label_names length_column_name do_train
     do_eval do_predict log_level log_level_replica log_on_each_node log_multimodal
     logging_nan_inf_filter include_num_input_tokens_seen skip_memory_metrics save_on_each_node
-    save_safetensors enable_jit_checkpoint hub_always_push save_only_model
+    save_safetensors enable_jit_checkpoint hub_always_push save_only_model bnb_4bit_quant_storage
 """
 
 # The way forward, and the options it serves, each at the value that asks for nothing.
@@ -79,7 +85,7 @@ _UNSUPPORTED: dict[str, dict[str, Any]] = {
     },
     "Call a reward model from inside a reward function.": {"reward_model_name_or_path": None},
     "A dataset is read whole, so that its order can be repeated.": {"dataset_streaming": False},
-    "Quantised models are not trained.": {"load_in_4bit": False, "load_in_8bit": False},
+    "Use load_in_4bit.": {"load_in_8bit": False},
     "Adapters are plain LoRA, set by lora_r, lora_alpha and lora_target_modules.": {
         "use_dora": False,
         "use_rslora": False,
@@ -112,7 +118,7 @@ _MAY_BE_LEFT_EMPTY = """
     vespo_lambda_pos vespo_k_neg vespo_lambda_neg top_entropy_quantile use_adaptive_entropy
     entropy_target entropy_coef_delta entropy_coef_min entropy_coef_max sync_ref_model
     ref_model_sync_steps ref_model_mixup_alpha load_best_model_at_end metric_for_best_model
-    greater_is_better
+    greater_is_better load_in_4bit
 """
 
 # Values of supported options that deserve more than a list of the valid ones.
@@ -124,6 +130,7 @@ REFUSED_VALUES = {
 SYNONYMS: dict[str, list[tuple[Any, Any]]] = {
     "scale_rewards": [(True, "group"), (False, "none"), ("true", "group"), ("false", "none")],
     "sync_ref_model": [("0", False)],
+    "load_in_4bit": [("0", False)],
     "use_adaptive_entropy": [("0", False)],
     "multi_objective_aggregation": [(word, "sum_then_normalize") for word in ("none", "null")],
     "load_best_model_at_end": [("0", False)],

@@ -14,7 +14,7 @@ from zerodrift import _engine
 from zerodrift.config import TrainingConfig, frozen_copy, given_options, settings_of
 from zerodrift.errors import InputError
 from zerodrift.hub import check_push, push_checkpoint, push_folder
-from zerodrift.options import Method, Settings, apply_peft_config
+from zerodrift.options import Method, Settings, apply_peft_config, apply_quantization_config
 from zerodrift.status import Display, displaying, phase
 from zerodrift.terminal import notice, occupy_closed_descriptors
 from zerodrift.training.best import STATE_FIELDS, BestModel
@@ -48,6 +48,7 @@ class BaseTrainer(TrlMembers, Generic[Config]):
         processing_class: Any,
         callbacks: Sequence[object] | None,
         peft_config: Any,
+        quantization_config: Any,
         unsupported: Mapping[str, Any],
     ) -> None:
         delay_tracebacks()
@@ -57,7 +58,7 @@ class BaseTrainer(TrlMembers, Generic[Config]):
         refuse_arguments(unsupported, method)
         if train_dataset is None and method == "sft":
             raise InputError("train_dataset is required")
-        self._configure(args, method, peft_config)
+        self._configure(args, method, peft_config, quantization_config)
         settings = self._settings
         if eval_dataset is None and (
             settings["eval_strategy"] != "no" or settings["eval_on_start"]
@@ -110,13 +111,19 @@ class BaseTrainer(TrlMembers, Generic[Config]):
         if is_first_rank():
             listeners.fire("on_init_end")
 
-    def _configure(self, args: object, method: Method, peft_config: Any) -> None:
+    def _configure(
+        self, args: object, method: Method, peft_config: Any, quantization_config: Any
+    ) -> None:
         self._given_args = args
         self._args = frozen_copy(args, method)
         self._own_options = given_options(self._args)
+        asked = Settings(vars(self._args), method)
         if peft_config is not None:
-            apply_peft_config(peft_config, Settings(vars(self._args), method))
+            apply_peft_config(peft_config, asked)
+        if quantization_config is not None:
+            apply_quantization_config(quantization_config, asked)
         self._settings = settings_of(self._args)
+        self._settings.notices += asked.notices
         _engine.check_options(self._settings.engine_options())
         choose_sinks(self._args.report_to)
         # Absolute, as a reward may change the working directory.
@@ -241,6 +248,8 @@ class BaseTrainer(TrlMembers, Generic[Config]):
         """
         self._require_weights("save_model")
         folder = str(self._folder) if output_dir is None else _expanded(output_dir)
+        if merge:
+            self._inputs.model.note_what_merging_loses()
         with self._displaying():
             self._run.engine.policy.save(folder, self._args.save_dtype, merge)
 

@@ -9,7 +9,6 @@ from zerodrift.options import Method, all_options
 from zerodrift.terminal import notice
 
 _UNSUPPORTED_IN_BOTH = {
-    "quantization_config": "Quantised models are not trained.",
     "optimizers": "The optimizer is AdamW; set it up through the config.",
     "tokenizer": "Pass it as processing_class.",
 }

@@ -1,36 +1,19 @@
-// Packed weights, and the products that read them.
-
-// A packed matrix is a row of panels. A panel holds kTileCols outputs as [inputs][outputs], so a
-// tile reads it front to back; the last one is narrower, and padded to whole vectors.
-template <class B>
-struct Panels {
-  const Packed& matrix;
-
-  // The panel that begins at `output`, from row `input` on.
-  HWY_INLINE View<B> at(int64_t output, int64_t input) const {
-    const int64_t width = std::min(kTileCols, round_up(matrix.outputs - output, kLanes));
-    auto* data = reinterpret_cast<std::remove_const_t<B>*>(matrix.buffer.get());
-    return {data + output * matrix.inputs + input * width, width};
-  }
-};
-
-// Calls body(B{}) with the matrix's element type.
-template <class Body>
-HWY_INLINE void with_weight_element(const Packed& matrix, const Body& body) {
-  if (matrix.format == WeightFormat::kFloat32) {
-    body(float{});
-  } else {
-    body(uint16_t{});
-  }
-}
+// Products with packed weights.
 
 // The bytes of the panel that begins at `output`, for one chain's inputs.
 std::span<const std::byte> panel_bytes(const Packed& matrix, int64_t output, Range inputs) {
   std::span<const std::byte> bytes;
-  with_weight_element(matrix, [&]<class B>(B) {
-    const View<const B> panel = Panels<const B>{matrix}.at(output, inputs.begin);
-    bytes = std::as_bytes(std::span(panel.data, panel.stride * inputs.size()));
-  });
+  const auto find = [&]<class B>(B, int64_t per_element) {
+    const View<const B> panel =
+        Panels<const B>(matrix.buffer, matrix.outputs, matrix.inputs / per_element)
+            .at(output, inputs.begin / per_element);
+    bytes = std::as_bytes(std::span(panel.data, panel.stride * inputs.size() / per_element));
+  };
+  if (matrix.coding) {
+    find(float{}, matrix.coding.per_word());
+  } else {
+    with_weight_element(matrix, [&](auto element) { find(element, 1); });
+  }
   return bytes;
 }
 
@@ -81,22 +64,43 @@ void forward_block(const Product& p, const OutputBlock& block, const Upcoming& n
   }
 }
 
+// A panel's weights for some inputs, written to `to` as FP32.
+View<const float> widen_panel(const Packed& matrix, int64_t output, Range inputs, float* to) {
+  if (matrix.coding) return dequantize_panel(matrix, output, inputs, to);
+  const View<const uint16_t> from = Panels<const uint16_t>{matrix}.at(output, inputs.begin);
+  for (int64_t i = 0; i < from.stride * inputs.size(); i += kLanes)
+    store(load(from.data + i), to + i);
+  return {to, from.stride};
+}
+
 void forward_widened(const Product& p, const OutputBlock& block, const Upcoming& next,
-                     Precision precision, Scratch& scratch) {
+                     Precision precision, Arithmetic arithmetic, Scratch& scratch) {
   float* wide = scratch.floats(kChainLength * kBlockColumns);
-  const Panels<const uint16_t> narrow{*p.weight};
-  const auto panel = [&](int64_t c) {
-    return View<const float>{wide + (c - block.cols.begin) * kChainLength, narrow.at(c, 0).stride};
-  };
-  forward_block<float>(p, block, next, precision, Arithmetic::kPortable, [&](Range inputs) {
-    for (int64_t c = block.cols.begin; c < block.cols.end; c += kTileCols) {
-      const View<const uint16_t> from = narrow.at(c, inputs.begin);
-      float* to = wide + (c - block.cols.begin) * kChainLength;
-      for (int64_t i = 0; i < from.stride * inputs.size(); i += kLanes)
-        store(load(from.data + i), to + i);
+  std::array<View<const float>, kBlockColumns / kTileCols> panels;
+  forward_block<float>(p, block, next, precision, arithmetic, [&](Range inputs) {
+    for (int64_t c = 0; c < block.cols.size(); c += kTileCols) {
+      panels[c / kTileCols] =
+          widen_panel(*p.weight, block.cols.begin + c, inputs, wide + c * kChainLength);
     }
-    return panel;
+    return [&](int64_t c) { return panels[(c - block.cols.begin) / kTileCols]; };
   });
+}
+
+// A few rows take one panel at a time, which reads the codes in order and keeps what is widened in
+// the L1 cache.
+void forward_quantized(const Product& p, const OutputBlock& block, const Upcoming& next,
+                       Precision precision, Arithmetic arithmetic, Scratch& scratch) {
+  if (block.rows.size() > kWideningRows || arithmetic != Arithmetic::kPortable) {
+    return forward_widened(p, block, next, precision, arithmetic, scratch);
+  }
+  for (int64_t c = block.cols.begin; c < block.cols.end; c += kTileCols) {
+    const Range cols = Range{c, c + kTileCols}.within(block.cols);
+    if (block.rows.size() == 1 && cols.size() == kTileCols) {
+      quantized_row_product(p, block.rows.begin, c, precision);
+    } else {
+      forward_widened(p, {block.product, block.rows, cols}, {}, precision, arithmetic, scratch);
+    }
+  }
 }
 
 // The sum runs over outputs, so each chain's weights are first turned round in scratch.
@@ -104,16 +108,21 @@ template <class B>
 void backward_block(const Product& p, const OutputBlock& block, bool onto, Arithmetic arithmetic,
                     Scratch& scratch) {
   const Packed& weight = *p.weight;
-  float* turned = scratch.floats(kChainLength * kBlockColumns);
+  float* turned = scratch.floats(kChainLength * kBlockColumns + kTileCols * kTileCols);
+  float* widened = turned + kChainLength * kBlockColumns;
   const auto panel = [&](int64_t c) { return turned + (c - block.cols.begin) * kChainLength; };
   const View<float> x = view(p.x).at(block.rows.begin, 0);
   for (int64_t chain = 0; chain * kChainLength < weight.outputs; ++chain) {
     const Range outputs = piece(chain, kChainLength, weight.outputs);
     for (int64_t n = outputs.begin; n < outputs.end; n += kTileCols) {
       for (int64_t c = block.cols.begin; c < block.cols.end; c += kTileCols) {
-        transpose(Panels<const B>{weight}.at(n, c), std::min(kTileCols, block.cols.end - c),
-                  std::min(kTileCols, outputs.end - n),
-                  View<float>{panel(c) + (n - outputs.begin) * kTileCols, kTileCols});
+        const Range inputs = Range{c, c + kTileCols}.within(block.cols);
+        const auto turn = [&](auto square) {
+          transpose(square, inputs.size(), std::min(kTileCols, outputs.end - n),
+                    View<float>{panel(c) + (n - outputs.begin) * kTileCols, kTileCols});
+        };
+        weight.coding ? turn(dequantize_panel(weight, n, inputs, widened))
+                      : turn(Panels<const B>{weight}.at(n, c));
       }
     }
     const Tile<float> product{.a = p.y.row(block.rows.begin) + outputs.begin,
@@ -127,38 +136,6 @@ void backward_block(const Product& p, const OutputBlock& block, bool onto, Arith
   }
 }
 
-int64_t CpuDevice::packed_bytes(int64_t outputs, int64_t inputs, WeightFormat format) const {
-  return round_up(outputs, kLanes) * inputs * (format == WeightFormat::kFloat32 ? 4 : 2);
-}
-
-void CpuDevice::pack(std::span<const Packing> packings) {
-  std::vector<ProductSize> sizes;
-  for (const Packing& packing : packings) {
-    sizes.push_back({1, packing.target.outputs, packing.target.inputs});
-  }
-  for_blocks(sizes, 1, 1, [&](const OutputBlock& block, const OutputBlock*, Scratch&) {
-    const Packing& packing = packings[block.product];
-    with_weight_element(packing.target, [&]<class B>(B) {
-      for (int64_t n = block.cols.begin; n < block.cols.end; n += kTileCols) {
-        transpose(view(packing.source).at(n, 0), std::min(kTileCols, block.cols.end - n),
-                  packing.target.inputs, Panels<B>{packing.target}.at(n, 0));
-      }
-    });
-  });
-}
-
-void CpuDevice::lookup(const Packed& table, Indices rows, const Tensor& out) {
-  with_weight_element(table, [&]<class B>(B) {
-    for_rows(out.rows(), 16 * table.inputs, [&](int64_t r) {
-      const int64_t lane = rows[r] % kTileCols;
-      const View<const B> panel = Panels<const B>{table}.at(rows[r] - lane, 0);
-      for (int64_t k = 0; k < table.inputs; ++k) {
-        out.row(r)[k] = scalar::widen(panel.row(k)[lane]);
-      }
-    });
-  });
-}
-
 void CpuDevice::linear(std::span<const Product> products, Precision precision) {
   std::vector<ProductSize> sizes;
   for (const Product& p : products) sizes.push_back({p.x.rows(), p.y.cols(), p.x.cols()});
@@ -170,17 +147,19 @@ void CpuDevice::linear(std::span<const Product> products, Precision precision) {
                  upcoming = {weight, next->cols, piece(0, kChainLength, weight->inputs)};
                }
                const Product& p = products[block.product];
+               const Arithmetic rule = arithmetic(p.weight->format);
+               if (p.weight->coding)
+                 return forward_quantized(p, block, upcoming, precision, rule, scratch);
                if (p.weight->format == WeightFormat::kBfloat16 &&
                    block.rows.size() > kWideningRows && !uses_tensor_cores()) {
-                 return forward_widened(p, block, upcoming, precision, scratch);
+                 return forward_widened(p, block, upcoming, precision, rule, scratch);
                }
                with_weight_element(*p.weight, [&]<class B>(B) {
-                 forward_block<B>(p, block, upcoming, precision, arithmetic(p.weight->format),
-                                  [&](Range inputs) {
-                                    return [&p, inputs](int64_t c) {
-                                      return Panels<const B>{*p.weight}.at(c, inputs.begin);
-                                    };
-                                  });
+                 forward_block<B>(p, block, upcoming, precision, rule, [&](Range inputs) {
+                   return [&p, inputs](int64_t c) {
+                     return Panels<const B>{*p.weight}.at(c, inputs.begin);
+                   };
+                 });
                });
              });
 }

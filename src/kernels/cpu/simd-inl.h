@@ -14,12 +14,16 @@ HWY_INLINE Vec zero() { return hn::Zero(kFloats); }
 HWY_INLINE Vec fma(Vec a, Vec b, Vec c) { return hn::MulAdd(a, b, c); }
 
 // Highway's DemoteTo truncates.
-HWY_INLINE Vec round_bfloat16(Vec x) {
+HWY_INLINE Vec round_finite_bfloat16(Vec x) {
   const auto bits = hn::BitCast(kWords, x);
   const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(kWords, 1U));
-  const auto nearest = hn::And(bits + odd + hn::Set(kWords, 0x7FFFU), hn::Set(kWords, 0xFFFF0000U));
+  return hn::BitCast(kFloats,
+                     hn::And(bits + odd + hn::Set(kWords, 0x7FFFU), hn::Set(kWords, 0xFFFF0000U)));
+}
+
+HWY_INLINE Vec round_bfloat16(Vec x) {
   return hn::IfThenElse(hn::IsNaN(x), all(std::numeric_limits<float>::quiet_NaN()),
-                        hn::BitCast(kFloats, nearest));
+                        round_finite_bfloat16(x));
 }
 
 HWY_INLINE Vec rounded(Vec x, Precision precision) {

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <functional>
@@ -46,6 +47,8 @@ namespace hn = hwy::HWY_NAMESPACE;
 #include "kernels/cpu/mma-inl.h"
 #include "kernels/cpu/multiply-inl.h"
 #include "kernels/cpu/device-inl.h"
+#include "kernels/cpu/packed-inl.h"
+#include "kernels/cpu/quantized-inl.h"
 #include "kernels/cpu/linear-inl.h"
 #include "kernels/cpu/weight_gradient-inl.h"
 #include "kernels/cpu/rows-inl.h"

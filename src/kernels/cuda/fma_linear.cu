@@ -1,6 +1,5 @@
 // Products with packed weights in the portable arithmetic.
-#include "kernels/cuda/linear.h"
-#include "kernels/cuda/packed.h"
+#include "kernels/cuda/quantized.h"
 #include "kernels/cuda/tile.h"
 
 namespace zerodrift::gpu {
@@ -15,6 +14,63 @@ __device__ Quad finished(const LinearJob& job, Quad sum, int64_t column, Precisi
   return rounded(sum, precision);
 }
 
+// An Operand of quantised weights. A stage has one cell for each thread.
+template <class T, bool kBackward>
+class QuantizedOperand {
+ public:
+  static_assert(T::kDepth * T::kSide == kCellInputs * kBlockThreads);
+
+  __device__ QuantizedOperand(const QuantizedWeight& weight, int64_t first_term, int64_t first_line)
+      : weight_(weight),
+        term_(static_cast<int>(first_term) + term()),
+        line_(static_cast<int>(first_line) + line()) {}
+
+  __device__ bool is_regular(int /*first*/, int /*terms*/) const { return true; }
+  __device__ void fetch(int first) {
+    held_ = kBackward ? weight_.read(term_ + first, line_) : weight_.read(line_, term_ + first);
+  }
+  __device__ void deliver(typename T::Panel& panel) const {
+#pragma unroll
+    for (int i = 0; i < kCellInputs; ++i) {
+      const int j = line() + (kBackward ? i : 0);
+      panel[term() + (kBackward ? 0 : i)][j / 4][j % 4] = weight_.weight(held_, i);
+    }
+  }
+  __device__ void copy(int first, int /*terms*/, float /*padding*/, typename T::Panel& panel) {
+    fetch(first);
+    deliver(panel);
+  }
+
+ private:
+  // Where this thread's cell begins in a stage.
+  __device__ static int term() {
+    return kBackward ? thread_id() % T::kDepth : thread_id() / T::kSide * kCellInputs;
+  }
+  __device__ static int line() {
+    return kBackward ? thread_id() / T::kDepth * kCellInputs : thread_id() % T::kSide;
+  }
+
+  QuantizedWeight weight_;
+  int term_;
+  int line_;
+  QuantizedWeight::Cell held_{};
+};
+
+// The weights of one chain, for the tile's columns.
+template <class T, class Element, bool kBackward>
+__device__ auto weight_operand(const LinearJob& job, const LinearMode& mode, const Tile<T>& tile,
+                               int64_t first) {
+  if constexpr (std::is_same_v<Element, QuantizedWeight>) {
+    return QuantizedOperand<T, kBackward>({job, mode}, first, tile.column);
+  } else {
+    const auto* weight = reinterpret_cast<const Element*>(job.weight.values);
+    const int64_t pitch = pitch_of(kBackward ? job.terms : job.shape.cols);
+    return Operand<T, Element, kBackward ? Along::kTerms : Along::kLines>(
+        weight + (kBackward ? tile.column * pitch + first : first * pitch + tile.column), pitch,
+        tile.columns);
+  }
+}
+
 template <class T, class Element, bool kBackward>
 __global__ void __launch_bounds__(kBlockThreads, T::kResidents)
     linear_kernel(JobTable<LinearJob> jobs, LinearMode mode) {
@@ -22,8 +78,6 @@ __global__ void __launch_bounds__(kBlockThreads, T::kResidents)
   if (job.shape.rows == 0) return;
   auto& shared = shared_memory<typename T::Shared>();
   const Tile<T> tile(job.shape, block);
-  const auto* weight = reinterpret_cast<const Element*>(job.weight);
-  const int64_t pitch = pitch_of(kBackward ? job.terms : job.shape.cols);
 
 #pragma unroll 4
   for (int q = 0; q < T::kQuads; ++q) {
@@ -32,9 +86,7 @@ __global__ void __launch_bounds__(kBlockThreads, T::kResidents)
   for (int64_t first = 0; first < job.terms; first += kChainLength) {
     const Operand<T, float, Along::kTerms> left(input_row(job, tile.row) + first, job.terms,
                                                 tile.rows);
-    const Operand<T, Element, kBackward ? Along::kTerms : Along::kLines> right(
-        weight + (kBackward ? tile.column * pitch + first : first * pitch + tile.column), pitch,
-        tile.columns);
+    const auto right = weight_operand<T, Element, kBackward>(job, mode, tile, first);
     Quad chains[T::kQuads] = {};
     run_chains<T>(left, right, static_cast<int>(least(job.terms - first, kChainLength)), shared,
                   chains);
@@ -105,6 +157,26 @@ __device__ __forceinline__ void run_thin_chains(const float* in, int64_t width, 
   }
 }
 
+__device__ __forceinline__ void run_thin_chains(const float* in, int64_t width, int rows,
+                                                const QuantizedWeight& weight, int column,
+                                                Range terms, Quad (&chains)[kThinRows]) {
+#pragma unroll 1
+  for (auto k = static_cast<int>(terms.begin); k < terms.end; k += kCellInputs) {
+    QuantizedWeight::Cell cells[4];
+#pragma unroll
+    for (int e = 0; e < 4; ++e) cells[e] = weight.read(column + e, k);
+#pragma unroll
+    for (int i = 0; i < kCellInputs; ++i) {
+      Quad w;
+#pragma unroll
+      for (int e = 0; e < 4; ++e) w[e] = weight.weight(cells[e], i);
+#pragma unroll
+      for (int r = 0; r < kThinRows; ++r)
+        chains[r] = fma(in[least(r, rows - 1) * width + k + i], w, chains[r]);
+    }
+  }
+}
+
 template <class Element>
 __global__ void __launch_bounds__(kBlockThreads, 2)
     thin_linear_kernel(JobTable<LinearJob> jobs, LinearMode mode) {
@@ -123,10 +195,17 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
   for (int64_t first = 0; first < count; first += ways) {
     Quad chains[kThinRows] = {};
     if (inside) {
-      run_thin_chains(input_row(job, rows.begin), job.terms, static_cast<int>(rows.size()),
-                      reinterpret_cast<const Element*>(job.weight) + column,
-                      pitch_of(job.shape.cols), piece(first + way, kChainLength, job.terms),
-                      chains);
+      const float* in = input_row(job, rows.begin);
+      const auto height = static_cast<int>(rows.size());
+      const Range terms = piece(first + way, kChainLength, job.terms);
+      if constexpr (std::is_same_v<Element, QuantizedWeight>) {
+        run_thin_chains(in, job.terms, height, {job, mode}, static_cast<int>(column), terms,
+                        chains);
+      } else {
+        run_thin_chains(in, job.terms, height,
+                        reinterpret_cast<const Element*>(job.weight.values) + column,
+                        pitch_of(job.shape.cols), terms, chains);
+      }
     }
 #pragma unroll
     for (int r = 0; r < kThinRows; ++r) shared.chains[r][thread_id()] = chains[r];
@@ -151,24 +230,29 @@ LinearKernel tiled(bool backward) {
           kBlockThreads, sizeof(typename T::Shared), T::kSide, [](int64_t) { return T::kSide; }};
 }
 
+template <class Element>
+LinearKernel chosen(std::span<const TileGrid> shapes, bool backward, int multiprocessors) {
+  if (!backward &&
+      (mean_rows(shapes) <= kMostThin ||
+       count_tiles(shapes, SmallTile::kSide, SmallTile::kSide) < multiprocessors / 2)) {
+    return {thin_linear_kernel<Element>, kBlockThreads, sizeof(ThinShared), kThinRows,
+            thin_columns};
+  }
+  // A large tile has no registers left for widening codes.
+  if constexpr (!std::is_same_v<Element, QuantizedWeight>) {
+    if (suits_large_tiles(shapes, multiprocessors)) return tiled<LargeTile, Element>(backward);
+  }
+  return tiled<SmallTile, Element>(backward);
+}
+
 }  // namespace
 
-LinearKernel fma_linear_kernel(std::span<const TileGrid> shapes, WeightFormat format, bool backward,
+LinearKernel fma_linear_kernel(std::span<const TileGrid> shapes, const LinearMode& mode,
                                int multiprocessors) {
-  LinearKernel kernel{};
-  with_element(format, [&]<class Element>(Element) {
-    if (!backward &&
-        (mean_rows(shapes) <= kMostThin ||
-         count_tiles(shapes, SmallTile::kSide, SmallTile::kSide) < multiprocessors / 2)) {
-      kernel = {thin_linear_kernel<Element>, kBlockThreads, sizeof(ThinShared), kThinRows,
-                thin_columns};
-    } else if (suits_large_tiles(shapes, multiprocessors)) {
-      kernel = tiled<LargeTile, Element>(backward);
-    } else {
-      kernel = tiled<SmallTile, Element>(backward);
-    }
-  });
-  return kernel;
+  if (mode.coding) return chosen<QuantizedWeight>(shapes, mode.backward, multiprocessors);
+  return mode.format == WeightFormat::kFloat32
+             ? chosen<float>(shapes, mode.backward, multiprocessors)
+             : chosen<uint16_t>(shapes, mode.backward, multiprocessors);
 }
 
 }  // namespace zerodrift::gpu

@@ -1,4 +1,4 @@
-// Turns products into jobs: one launch for all those whose weights have the same format.
+// Turns products into jobs: one launch for all those whose weights are stored alike.
 #include "kernels/cuda/linear.h"
 
 #include "kernels/cuda/cuda_device.h"
@@ -7,18 +7,33 @@
 namespace zerodrift::gpu {
 namespace {
 
-constexpr std::array kFormats = {WeightFormat::kFloat32, WeightFormat::kBfloat16};
+bool suits(const LinearMode& mode, const Packed* weight) {
+  return weight->format == mode.format && weight->coding == mode.coding;
+}
+
+// Appends a mode like `common` for this weight, unless one of `modes` suits it.
+void add_mode(std::vector<LinearMode>& modes, LinearMode common, const Packed* weight) {
+  if (std::ranges::any_of(modes, [&](const LinearMode& mode) { return suits(mode, weight); }))
+    return;
+  common.format = weight->format;
+  common.coding = weight->coding;
+  modes.push_back(common);
+}
+
+WeightAddresses addresses_of(const Packed* weight) {
+  return {weight->buffer.get(), weight->scales.get()};
+}
 
 // The kernel for some products, and their inputs in the form that it reads.
 class LinearCall {
  public:
-  LinearCall(CudaDevice& device, WeightFormat format, std::span<const Tensor> inputs,
-             std::span<const TileGrid> shapes, bool backward) {
-    if (device.arithmetic(format) == Arithmetic::kPortable) {
-      kernel = fma_linear_kernel(shapes, format, backward, device.multiprocessors());
+  LinearCall(CudaDevice& device, const LinearMode& mode, std::span<const Tensor> inputs,
+             std::span<const TileGrid> shapes) {
+    if (device.arithmetic(mode.format) == Arithmetic::kPortable) {
+      kernel = fma_linear_kernel(shapes, mode, device.multiprocessors());
       return;
     }
-    kernel = mma_linear_kernel(shapes, backward, device.multiprocessors());
+    kernel = mma_linear_kernel(shapes, mode, device.multiprocessors());
     staged_.emplace(device, inputs);
   }
 
@@ -40,24 +55,25 @@ class LinearCall {
   std::optional<Staging> staged_;
 };
 
-void multiply(CudaDevice& device, std::span<const Product> products, const LinearMode& mode) {
-  for (const WeightFormat format : kFormats) {
+void multiply(CudaDevice& device, std::span<const Product> products, const LinearMode& common) {
+  std::vector<LinearMode> modes;
+  for (const Product& p : products) add_mode(modes, common, p.weight);
+  for (const LinearMode& mode : modes) {
     std::vector<const Product*> chosen;
     std::vector<Tensor> inputs;
     std::vector<TileGrid> shapes;
     for (const Product& p : products) {
-      if (p.weight->format != format) continue;
+      if (!suits(mode, p.weight)) continue;
       chosen.push_back(&p);
       inputs.push_back(mode.backward ? p.y : p.x);
       shapes.push_back({p.x.rows(), mode.backward ? p.x.cols() : p.y.cols()});
     }
-    if (chosen.empty()) continue;
-    const LinearCall call(device, format, inputs, shapes, mode.backward);
+    const LinearCall call(device, mode, inputs, shapes);
     const LinearKernel& kernel = call.kernel;
     JobList<LinearJob> jobs;
     for (const Product* p : chosen) {
       LinearJob job = mode.backward ? call.job(p->y, p->x) : call.job(p->x, p->y);
-      job.weight = p->weight->buffer.get();
+      job.weight = addresses_of(p->weight);
       job.bias = mode.backward ? nullptr : p->bias.data();
       jobs.add(job, job.shape.count(kernel.tile_rows, kernel.tile_columns(job.terms)));
     }
@@ -75,7 +91,7 @@ struct GroupedJob {
 };
 
 struct ExpertWeight {
-  const std::byte* weight;  // null if another launch has it
+  WeightAddresses weight;  // null if another launch has it
   const float* bias;
 };
 
@@ -86,7 +102,7 @@ __global__ void plan_experts_kernel(const GroupedJob* products, const ExpertWeig
   const auto own = static_cast<int>(item_id());
   if (own > count) return;
   const auto rows_of = [&](int i, int expert) {
-    return weights[i].weight != nullptr ? offsets[expert + 1] - offsets[expert] : 0;
+    return weights[i].weight.values != nullptr ? offsets[expert + 1] - offsets[expert] : 0;
   };
   int64_t block = 0;
   for (int first = 0; first < own; first += experts) {
@@ -124,8 +140,12 @@ void CudaDevice::linear_backward(std::span<const Product> products, bool onto) {
 void CudaDevice::grouped_linear(std::span<const GroupedProduct> products, const Tensor& offsets,
                                 Precision precision) {
   const int64_t experts = offsets.size() - 1;
-  for (const WeightFormat format : kFormats) {
-    const auto has_format = [format](const Packed* weight) { return weight->format == format; };
+  std::vector<LinearMode> modes;
+  for (const GroupedProduct& p : products) {
+    for (const Packed* weight : p.weights) add_mode(modes, {.precision = precision}, weight);
+  }
+  for (const LinearMode& mode : modes) {
+    const auto has_format = [&](const Packed* weight) { return suits(mode, weight); };
     std::vector<const GroupedProduct*> chosen;
     std::vector<Tensor> inputs;
     std::vector<TileGrid> even_shapes;  // if every expert had as many rows
@@ -137,12 +157,13 @@ void CudaDevice::grouped_linear(std::span<const GroupedProduct> products, const 
       even_shapes.insert(even_shapes.end(), least(experts, p.x.rows()),
                          {ceil_div(p.x.rows(), experts), p.y.cols()});
       for (int64_t e = 0; e < experts; ++e) {
-        weights.push_back({has_format(p.weights[e]) ? p.weights[e]->buffer.get() : nullptr,
-                           p.biases.empty() ? nullptr : p.biases[e].data()});
+        weights.push_back(
+            {has_format(p.weights[e]) ? addresses_of(p.weights[e]) : WeightAddresses{},
+             p.biases.empty() ? nullptr : p.biases[e].data()});
       }
     }
     if (chosen.empty()) continue;
-    const LinearCall call(*this, format, inputs, even_shapes, false);
+    const LinearCall call(*this, mode, inputs, even_shapes);
     const LinearKernel& kernel = call.kernel;
     std::vector<GroupedJob> wholes;
     int64_t most_blocks = 0;
@@ -157,7 +178,7 @@ void CudaDevice::grouped_linear(std::span<const GroupedProduct> products, const 
            Array<ExpertWeight>(weights).data(), count, offsets.data<int32_t>(),
            static_cast<int>(experts), kernel.tile_rows, jobs.data());
     launch(kernel.entry, {most_blocks, kernel.threads, kernel.shared_bytes},
-           {jobs.data(), count + 1}, {.precision = precision});
+           {jobs.data(), count + 1}, mode);
   }
 }
 

@@ -5,10 +5,15 @@
 
 namespace zerodrift::gpu {
 
+struct WeightAddresses {
+  const std::byte* values;  // or codes
+  const std::byte* scales;
+};
+
 // out = in W^T + bias, or backwards out = in W. A block whose job has no rows does nothing.
 struct LinearJob {
   const std::byte* in;  // [shape.rows, terms]: FP32, or for tensor cores a staged copy
-  const std::byte* weight;
+  WeightAddresses weight;
   const float* bias;
   float* out;
   TileGrid shape;
@@ -19,6 +24,9 @@ struct LinearMode {
   bool backward = false;
   bool onto = false;
   Precision precision = Precision::kFloat32;
+  // Of all the launch's weights.
+  WeightFormat format = WeightFormat::kFloat32;
+  Coding coding;
 };
 
 struct LinearKernel {
@@ -30,9 +38,9 @@ struct LinearKernel {
 };
 
 // The kernel that suits outputs of these shapes. The choice changes no bit.
-LinearKernel fma_linear_kernel(std::span<const TileGrid> shapes, WeightFormat format, bool backward,
+LinearKernel fma_linear_kernel(std::span<const TileGrid> shapes, const LinearMode& mode,
                                int multiprocessors);
-LinearKernel mma_linear_kernel(std::span<const TileGrid> shapes, bool backward,
+LinearKernel mma_linear_kernel(std::span<const TileGrid> shapes, const LinearMode& mode,
                                int multiprocessors);
 
 inline int64_t mean_rows(std::span<const TileGrid> shapes) {

@@ -1,12 +1,12 @@
-// Products with packed BF16 weights on tensor cores.
-#include "kernels/cuda/linear.h"
+// Products with packed BF16 or quantised weights on tensor cores.
 #include "kernels/cuda/mma_tile.h"
-#include "kernels/cuda/packed.h"
+#include "kernels/cuda/quantized.h"
 
 namespace zerodrift::gpu {
 namespace {
 
 // A packed weight's outputs are contiguous: the lines going forward, and the terms going back.
+// A quantised one is widened by cells, which run along its inputs.
 template <class T, Along kWeight>
 struct LinearShared {
   struct Stage {
@@ -19,7 +19,20 @@ struct LinearShared {
   Quad chains[T::kDown * T::kAcross][T::kThreads];
 };
 
-template <class T, Along kWeight>
+template <class T, class P>
+__device__ __forceinline__ void widen_cells(P& panel, const QuantizedWeight& weight, int output,
+                                            int input) {
+  panel.template fill<T::kThreads>(
+      [&](int row, int column) { return weight.read(output + row, input + column); },
+      [&](const QuantizedWeight::Cell& cell) {
+        const auto pair = [&](int i) {
+          return pack_bfloat16(weight.product(cell, i), weight.product(cell, i + 1));
+        };
+        return uint4{pair(0), pair(2), pair(4), pair(6)};
+      });
+}
+
+template <class T, Along kWeight, bool kQuantized>
 __global__ void __launch_bounds__(T::kThreads, T::kResidents)
     mma_kernel(JobTable<LinearJob> jobs, LinearMode mode) {
   using Shared = LinearShared<T, kWeight>;
@@ -33,7 +46,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kResidents)
   const auto in_pitch = static_cast<int>(staged_pitch(terms));
   const auto pitch = static_cast<int>(pitch_of(kWeight == Along::kTerms ? terms : job.shape.cols));
   const uint16_t* in = reinterpret_cast<const uint16_t*>(job.in) + tile.row * in_pitch;
-  const uint16_t* weight = reinterpret_cast<const uint16_t*>(job.weight) +
+  const uint16_t* weight = reinterpret_cast<const uint16_t*>(job.weight.values) +
                            (kWeight == Along::kTerms ? tile.column * pitch : tile.column);
 
   int fetched = 0;  // terms of the first way
@@ -44,7 +57,11 @@ __global__ void __launch_bounds__(T::kThreads, T::kResidents)
       const int first = fetched + way * kChain;
       stage.in[way].template fetch<T::kThreads>(
           tile.rows, terms - first, [&](int r) { return in + int64_t{r} * in_pitch + first; });
-      if constexpr (kWeight == Along::kTerms) {
+      if constexpr (kQuantized) {
+        const auto line = static_cast<int>(tile.column);
+        widen_cells<T>(stage.weight[way], {job, mode}, kWeight == Along::kTerms ? line : first,
+                       kWeight == Along::kTerms ? first : line);
+      } else if constexpr (kWeight == Along::kTerms) {
         stage.weight[way].template fetch<T::kThreads>(tile.columns, terms - first, [&](int c) {
           return weight + int64_t{c} * pitch + first;
         });
@@ -95,10 +112,11 @@ __global__ void __launch_bounds__(T::kThreads, T::kResidents)
   tile.write(sums, job.out);
 }
 
-template <class T, Along kWeight>
+template <class T, bool kBackward, bool kQuantized>
 LinearKernel described() {
+  constexpr Along kWeight = kBackward != kQuantized ? Along::kTerms : Along::kLines;
   using Shared = LinearShared<T, kWeight>;
-  return {mma_kernel<T, kWeight>, T::kThreads,
+  return {mma_kernel<T, kWeight, kQuantized>, T::kThreads,
           T::kWays > 1 ? sizeof(Shared) : sizeof(Shared::stages), T::kRows,
           [](int64_t) { return T::kColumns; }};
 }
@@ -108,20 +126,26 @@ bool fills(std::span<const TileGrid> shapes, int multiprocessors) {
   return count_tiles(shapes, T::kRows, T::kColumns) >= multiprocessors;
 }
 
+template <bool kQuantized>
+LinearKernel chosen(std::span<const TileGrid> shapes, bool backward, int multiprocessors) {
+  const bool large = suits_large_tiles(shapes, multiprocessors);
+  if (backward)
+    return large ? described<LargeMma, true, kQuantized>()
+                 : described<SmallMma, true, kQuantized>();
+  if (large) return described<LargeMma, false, kQuantized>();
+  if (mean_rows(shapes) > ThinMma::kRows && fills<SmallMma>(shapes, multiprocessors)) {
+    return described<SmallMma, false, kQuantized>();
+  }
+  if (fills<ThinMma>(shapes, 2 * multiprocessors)) return described<ThinMma, false, kQuantized>();
+  return described<SplitMma, false, kQuantized>();
+}
+
 }  // namespace
 
-LinearKernel mma_linear_kernel(std::span<const TileGrid> shapes, bool backward,
+LinearKernel mma_linear_kernel(std::span<const TileGrid> shapes, const LinearMode& mode,
                                int multiprocessors) {
-  const bool large = suits_large_tiles(shapes, multiprocessors);
-  if (backward) {
-    return large ? described<LargeMma, Along::kTerms>() : described<SmallMma, Along::kTerms>();
-  }
-  if (large) return described<LargeMma, Along::kLines>();
-  if (mean_rows(shapes) > ThinMma::kRows && fills<SmallMma>(shapes, multiprocessors)) {
-    return described<SmallMma, Along::kLines>();
-  }
-  if (fills<ThinMma>(shapes, 2 * multiprocessors)) return described<ThinMma, Along::kLines>();
-  return described<SplitMma, Along::kLines>();
+  return mode.coding ? chosen<true>(shapes, mode.backward, multiprocessors)
+                     : chosen<false>(shapes, mode.backward, multiprocessors);
 }
 
 }  // namespace zerodrift::gpu

@@ -9,8 +9,9 @@ namespace {
 struct PackJob {
   const float* source;
   std::byte* target;
-  int64_t outputs;
+  int64_t outputs;  // of the piece, like `target`
   int64_t inputs;
+  int64_t pitch;
   WeightFormat format;
 };
 
@@ -30,10 +31,9 @@ __global__ void pack_kernel(JobTable<PackJob> jobs) {
     square[y][x] = inside ? job.source[(output + y) * job.inputs + input + x] : 0.0F;
   }
   __syncthreads();
-  const int64_t pitch = pitch_of(job.outputs);
   for (int y = thread_id() / kWarp; y < kWarp; y += kBlockThreads / kWarp) {
-    if (output + x >= pitch || input + y >= job.inputs) continue;
-    const int64_t index = (input + y) * pitch + output + x;
+    if (output + x >= pitch_of(job.outputs) || input + y >= job.inputs) continue;
+    const int64_t index = (input + y) * job.pitch + output + x;
     if (job.format == WeightFormat::kFloat32) {
       reinterpret_cast<float*>(job.target)[index] = square[x][y];
     } else {
@@ -57,9 +57,11 @@ int64_t CudaDevice::packed_bytes(int64_t outputs, int64_t inputs, WeightFormat f
 
 void CudaDevice::pack(std::span<const Packing> packings) {
   JobList<PackJob> jobs;
-  for (const auto& [source, target] : packings) {
-    jobs.add({source.data(), target.buffer.get(), target.outputs, target.inputs, target.format},
-             ceil_div(target.outputs, kWarp) * ceil_div(target.inputs, kWarp));
+  for (const auto& [source, target, first_row] : packings) {
+    const int64_t width = target.format == WeightFormat::kFloat32 ? 4 : 2;
+    jobs.add({source.data(), target.buffer.get() + first_row * width, source.rows(), target.inputs,
+              pitch_of(target.outputs), target.format},
+             ceil_div(source.rows(), kWarp) * ceil_div(target.inputs, kWarp));
   }
   jobs.launch(pack_kernel, kBlockThreads, sizeof(Square));
 }

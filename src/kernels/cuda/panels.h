@@ -44,6 +44,23 @@ class Panel {
     }
   }
 
+  // The same for values that are computed, in two steps so that all reads are under way at once:
+  // convert(read(row, column)) gives eight of them. Neighbouring threads take neighbouring rows.
+  template <int kThreads, class Read, class Convert>
+  __device__ __forceinline__ void fill(const Read& read, const Convert& convert) {
+    static_assert(Rows * kChunks % kThreads == 0);
+    const int thread = opaque(thread_id());
+    const auto row = [&](int i) { return (thread + i * kThreads) % Rows; };
+    const auto column = [&](int i) { return (thread + i * kThreads) / Rows * 8; };
+    decltype(read(0, 0)) held[Rows * kChunks / kThreads];
+#pragma unroll
+    for (int i = 0; i < Rows * kChunks / kThreads; ++i) held[i] = read(row(i), column(i));
+#pragma unroll
+    for (int i = 0; i < Rows * kChunks / kThreads; ++i) {
+      *reinterpret_cast<uint4*>(chunks_[index(row(i), column(i))]) = convert(held[i]);
+    }
+  }
+
  private:
   static constexpr int kChunks = Cols / 8;
 

@@ -4,12 +4,21 @@ namespace zerodrift {
 namespace {
 
 // Packed matrices stay row-major.
+float plain_element(const Buffer& data, WeightFormat format, int64_t index) {
+  return format == WeightFormat::kFloat32
+             ? reinterpret_cast<const float*>(data.get())[index]
+             : math::from_bfloat16(reinterpret_cast<const uint16_t*>(data.get())[index]);
+}
+
 float element(const Packed& matrix, int64_t output, int64_t input) {
   const int64_t index = output * matrix.inputs + input;
-  const std::byte* data = matrix.buffer.get();
-  return matrix.format == WeightFormat::kFloat32
-             ? reinterpret_cast<const float*>(data)[index]
-             : math::from_bfloat16(reinterpret_cast<const uint16_t*>(data)[index]);
+  const Coding coding = matrix.coding;
+  if (!coding) return plain_element(matrix.buffer, matrix.format, index);
+  const auto* codes = reinterpret_cast<const uint8_t*>(matrix.buffer.get());
+  const int code = coding.bits() == 8 ? codes[index] : codes[index / 2] >> index % 2 * 4 & 15;
+  const float weight = kLevels.of(coding.codebook)[code] *
+                       plain_element(matrix.scales, matrix.scale_format(), index / coding.group);
+  return matrix.format == WeightFormat::kFloat32 ? weight : math::round_bfloat16(weight);
 }
 
 // A chain's i-th row, counted from the last.
@@ -50,13 +59,14 @@ int64_t ReferenceDevice::packed_bytes(int64_t outputs, int64_t inputs, WeightFor
 }
 
 void ReferenceDevice::pack(std::span<const Packing> packings) {
-  for (const auto& [source, target] : packings) {
+  for (const auto& [source, target, first_row] : packings) {
     const float* values = source.data();
+    const int64_t first = first_row * target.inputs;
     if (target.format == WeightFormat::kFloat32) {
-      std::copy_n(values, source.size(), reinterpret_cast<float*>(target.buffer.get()));
+      std::copy_n(source.address(), source.bytes(), target.buffer.get() + first * sizeof(float));
     } else {
       std::transform(values, values + source.size(),
-                     reinterpret_cast<uint16_t*>(target.buffer.get()), math::to_bfloat16);
+                     reinterpret_cast<uint16_t*>(target.buffer.get()) + first, math::to_bfloat16);
     }
   }
 }

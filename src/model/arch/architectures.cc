@@ -24,13 +24,7 @@ ModelSpec read_with(const ConfigReader& config, FamilyReader reader) {
     auto* mlp = std::get_if<MlpSpec>(&layer.feed_forward);
     if (mlp != nullptr && mlp->width == 0) mlp->width = config.size("intermediate_size");
   }
-  if (quantization && !spec.quantization) {
-    spec.quantization = quantization;
-    spec.notices.push_back(fmt::format(
-        "The model's {} weights are widened as they are read. They are trained and saved "
-        "unquantised.",
-        quantization.name()));
-  }
+  if (!spec.quantization) spec.quantization = quantization;
   for (const int64_t id : config.integers("eos_token_id")) spec.eos_tokens.push_back(id);
   if (config.number("attention_dropout", 0) != 0) {
     spec.notices.emplace_back(

@@ -7,7 +7,7 @@
 #include "kernels/cuda/make_cuda_device.h"
 #include "kernels/mma_probe.h"
 #include "support/models.h"
-#include "support/rig.h"
+#include "support/quantized_models.h"
 
 namespace zerodrift::test {
 namespace {
@@ -67,6 +67,18 @@ TEST(CudaRun, TrainsAdaptersOnTensorCoresToTheEmulatorsDigest) {
   options.prompts_per_step = 1;
   options.max_completion_length = 4;
   expect_cpu_digest(tiny_model("gpt_oss"), options);
+}
+
+TEST(CudaRun, TrainsAdaptersOnAQuantisedBaseToTheCpuDigest) {
+  for (const auto& [codebook, mode] : {std::pair{Codebook::kNf4, "native"},
+                                       {Codebook::kE2m1, "bfloat16"},
+                                       {Codebook::kE4m3, "float32"}}) {
+    const QuantizedModel model(codebook);
+    Options options = in_mode(model.options, mode);
+    options.max_steps = options.prompts_per_step = 1;
+    options.max_completion_length = 3;
+    expect_cpu_digest(model.path(), options);
+  }
 }
 
 TEST(CudaRun, TrainsBiasesAndASoftmaxRouterToTheCpuDigest) {

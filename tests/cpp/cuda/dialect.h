@@ -53,6 +53,8 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
   return word;
 }
 
+inline int __popc(uint32_t bits) { return std::popcount(bits); }
+
 inline uint64_t __umul64hi(uint64_t a, uint64_t b) {
   return static_cast<uint64_t>(static_cast<__uint128_t>(a) * b >> 64);
 }

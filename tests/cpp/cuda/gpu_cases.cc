@@ -60,6 +60,23 @@ void large_tiles(Trial& t) {
   }
 }
 
+// The same, and the tiles between, with quantised weights.
+void large_quantized_tiles(Trial& t) {
+  const int64_t rows = t.cycle({200, 40, 3});
+  const Coding coding{t.cycle({Codebook::kNf4, Codebook::kE4m3, Codebook::kE2m1}), 8};
+  const Packed weight = t.quantized(204, 200, coding, WeightFormat::kBfloat16);
+  std::vector<Product> products;
+  for (int i = 0; 4 * i < gpu::multiprocessors() * (rows < 16 ? 2 : 1); ++i) {
+    products.push_back({t.input(rows, 200), &weight, t.poisoned(rows, 204)});
+  }
+  t.device.linear(products, t.precision());
+  t.device.linear_backward(products, false);
+  for (const Product& product : products) {
+    t.keep("y", product.y);
+    t.keep("x", product.x);
+  }
+}
+
 // More chains than a block runs at once.
 void long_sums(Trial& t) {
   const int64_t terms = 17 * kChainLength + t.cycle({20, 3});
@@ -190,6 +207,7 @@ std::span<const OpCase> gpu_cases() {
                                  {"decoding", decoding, 4, true, true},
                                  {"negative_zeros", negative_zeros, 2},
                                  {"large_tiles", large_tiles, 3, true, true},
+                                 {"large_quantized_tiles", large_quantized_tiles, 3, false, true},
                                  {"wide_heads", wide_heads, 2, false, true},
                                  {"large_vocabulary", large_vocabulary, 2},
                                  {"routes_with_nans", routes_with_nans, 1, false},

@@ -233,7 +233,7 @@ TEST(Layers, MayDifferInHeadsRopeAndFeedForward) {
   for (ParameterId id = 0; id < std::ssize(model.parameters()); ++id) {
     const Parameter& parameter = model.parameters()[id];
     const Tensor values = device->from_host(dice.normal(parameter.size(), 0.4), parameter.cols);
-    snapshot->weights.push_back(empty_weight(*device, parameter, WeightFormat::kFloat32));
+    snapshot->weights.push_back(empty_weight(*device, parameter, Precision::kFloat32));
     pack_weights(*device, {&id, 1}, {&values, 1}, snapshot->weights);
   }
 

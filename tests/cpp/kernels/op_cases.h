@@ -12,6 +12,7 @@ void lookup(Trial& t);
 void linear(Trial& t);
 void grouped_linear(Trial& t);
 void linear_backward(Trial& t);
+void quantized_products(Trial& t);
 void weight_gradient(Trial& t);
 void extreme_products(Trial& t);
 void leaves(Trial& t);

@@ -1,6 +1,7 @@
 // Matrix products, and passes over whole models.
 #include <cmath>
 #include <deque>
+#include <numeric>
 
 #include "kernels/op_cases.h"
 
@@ -198,6 +199,39 @@ void extreme_products(Trial& t) {
   const Product product{t.tensor(inputs, 300), &packing.target, t.poisoned(5, 40)};
   t.device.linear({&product, 1}, Precision::kFloat32);
   t.keep("y", product.y);
+}
+
+// Each codebook at each kind of edge, beside another coding and a plain weight in the same call.
+void quantized_products(Trial& t) {
+  const auto [rows, outputs, inputs] =
+      t.cycle<ProductShape>({{1, 150, 576}, {2, 67, 264}, {9, 300, 32}, {53, 33, 288}, {1, 5, 8}});
+  const auto group = static_cast<int32_t>(std::gcd(inputs, t.dice.pick({16, 64})));
+  const Codebook codebook = t.cycle({Codebook::kNf4, Codebook::kE2m1, Codebook::kE4m3});
+  const std::array weights = {
+      t.quantized(outputs, inputs, {codebook, group}, WeightFormat::kBfloat16),
+      t.quantized(outputs, inputs, {codebook, group}, WeightFormat::kFloat32),
+      t.quantized(3, 24, {Codebook::kNf4, 8}, WeightFormat::kBfloat16),
+      packed_weights(t, {{0, 7, 9}}).front()};
+  std::vector<Product> products;
+  for (const Packed& weight : weights) {
+    products.push_back({t.input(rows, weight.inputs), &weight, t.poisoned(rows, weight.outputs),
+                        t.dice.flip() ? t.input(1, weight.outputs) : Tensor()});
+  }
+  t.device.linear(products, t.precision());
+  t.device.linear_backward(products, t.dice.flip());
+  for (const Product& product : products) {
+    t.keep("y", product.y);
+    t.keep("x", product.x);
+  }
+
+  const std::array<int32_t, 3> ends = {0, static_cast<int32_t>(rows / 2),
+                                       static_cast<int32_t>(rows)};
+  const Tensor offsets = t.device.empty(3, 1, DType::kInt32);
+  t.device.upload_bytes(std::as_bytes(std::span(ends)), offsets);
+  const GroupedProduct experts{
+      t.input(rows, inputs), {&weights[1], weights.data()}, t.poisoned(rows, outputs)};
+  t.device.grouped_linear({&experts, 1}, offsets, t.precision());
+  t.keep("experts", experts.y);
 }
 
 void linear_backward(Trial& t) {

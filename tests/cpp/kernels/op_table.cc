@@ -15,6 +15,7 @@ std::span<const OpCase> op_cases() {
       {"linear", ops::linear, 28, true, true},
       {"grouped_linear", ops::grouped_linear, 10, true, true},
       {"linear_backward", ops::linear_backward, 28, true, true},
+      {"quantized_products", ops::quantized_products, 15, true, true},
       {"weight_gradient", ops::weight_gradient, 27, true, true},
       {"extreme_products", ops::extreme_products, 8, false, true},
       {"add", ops::add, 20},

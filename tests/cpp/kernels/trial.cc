@@ -31,6 +31,23 @@ Tensor Trial::tensor(const std::vector<float>& contents, int64_t cols) {
   return whole.slice({1, last});
 }
 
+Packed Trial::quantized(int64_t outputs, int64_t inputs, Coding coding, WeightFormat format) {
+  Packed matrix = device.empty_packed(outputs, inputs, format, coding);
+  for (int64_t i = 0; i * Packing::kRowStep < outputs; ++i) {
+    const Range rows = piece(i, Packing::kRowStep, outputs);
+    QuantizedValues part{coding, {}, values(rows.size() * inputs / coding.group)};
+    for (const int32_t byte : dice.indices(rows.size() * inputs * coding.bits() / 8, 256)) {
+      const bool nan = coding.codebook == Codebook::kE4m3 && byte % 128 == 127;
+      part.codes.push_back(nan ? byte - 1 : byte);
+    }
+    if (coding.codebook == Codebook::kE2m1) {
+      for (float& scale : part.scales) scale = dice.pick({0x1p-127F, 0x1p-7F, 0.5F, 4.0F});
+    }
+    device.pack_rows(part, matrix, rows);
+  }
+  return matrix;
+}
+
 void Trial::keep(const std::string& name, const Tensor& tensor) {
   if (!tensor) return;
   const std::vector<float> host = device.to_host(tensor);

@@ -51,6 +51,9 @@ class Trial {
   }
   Tensor poisoned_like(const Tensor& other) { return poisoned(other.rows(), other.cols()); }
 
+  // Random codes and scales, packed a piece at a time. `inputs` is a multiple of the group.
+  Packed quantized(int64_t outputs, int64_t inputs, Coding coding, WeightFormat format);
+
   // Records a tensor as it is now, if it is present.
   void keep(const std::string& name, const Tensor& tensor);
   void keep(const std::string& name, std::vector<double> numbers);

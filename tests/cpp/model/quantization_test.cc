@@ -1,17 +1,18 @@
-#include "model/quantization.h"
-
 #include <bit>
 #include <cmath>
+#include <numeric>
 
 #include "base/check.h"
+#include "model/encoded_tensor.h"
+#include "support/dice.h"
 #include "support/errors.h"
 #include "support/tensor_files.h"
 
 namespace zerodrift::test {
 namespace {
 
-constexpr Quantization kFp8{Quantization::Format::kFp8, 2, 3};
-constexpr Quantization kMxfp4{Quantization::Format::kMxfp4, 1, 32};
+constexpr Quantization kFp8{Codebook::kE4m3, 2, 3};
+constexpr Quantization kMxfp4{Codebook::kE2m1, 1, 32};
 
 // The tensor "w", which must read the same from any element on.
 std::vector<float> widened(const RawTensors& tensors, const Quantization& quantization) {
@@ -41,7 +42,7 @@ uint32_t bits_of(float value) { return std::bit_cast<uint32_t>(value); }
 TEST(Quantization, EveryFp8CodeIsWidened) {
   const std::vector<float> values = widened(
       {{"w", {"F8_E4M3", {1, 256}, every_byte()}}, {"w_scale_inv", raw_floats({1, 1}, {1})}},
-      {Quantization::Format::kFp8, 1, 256});
+      {Codebook::kE4m3, 1, 256});
   // From 0 to 448, in steps that double with each binade after the subnormals and the first.
   float expected = 0;
   float step = 0x1p-9F;
@@ -128,6 +129,62 @@ TEST(Quantization, TheConfigGivesTheBlocksAndOtherSchemesAreRefusedByName) {
                                           {"weight_block_size", "null"}}) {
     const std::string keys = fmt::format(R"({{"quant_method": "fp8", "{}": {}}})", key, value);
     expect_error([&] { read(keys); }, {key});
+  }
+}
+
+// "w" is [3, 5] in blocks of 4, with the codes 0 to 14.
+RawTensors nf4_tensors(const std::string& more_state = "") {
+  const std::string state =
+      R"({"quant_type": "nf4", "blocksize": 4, "shape": [3, 5])" + more_state + "}";
+  return {{"w", {"U8", {8, 1}, "\x01\x23\x45\x67\x89\xAB\xCD\xE7"}},
+          {"w.absmax", raw_floats({4}, {1, 2, 3, 4})},
+          {"w.quant_map", raw_floats({16}, {kNf4Levels.begin(), kNf4Levels.end()})},
+          {"w.quant_state.bitsandbytes__nf4", {"U8", {std::ssize(state)}, state}}};
+}
+
+TEST(Quantization, Nf4IsWidenedHighHalfFirstInBlocksThatRunOnThroughRows) {
+  std::vector<float> expected;
+  for (int i = 0; i < 15; ++i) expected.push_back(kNf4Levels[i] * static_cast<float>(1 + (i >> 2)));
+  EXPECT_EQ(widened(nf4_tensors(), standard_nf4()), expected);
+
+  RawTensors nested = nf4_tensors(R"(, "nested_blocksize": 3, "nested_offset": 0.5)");
+  std::vector<float> levels(256);
+  std::iota(levels.begin(), levels.end(), 0.0F);
+  nested["w.absmax"] = {"U8", {4}, "\x01\x03\x05\x0E"};
+  nested["w.nested_absmax"] = raw_floats({2}, {0.5, 0.25});
+  nested["w.nested_quant_map"] = raw_floats({256}, levels);
+  EXPECT_EQ(widened(nested, standard_nf4()), expected);
+}
+
+TEST(Quantization, AnNf4TensorThatDoesNotFitItsRecordIsRefused) {
+  const auto refused = [](const std::string& name, std::optional<RawTensor> tensor,
+                          const char* cause) {
+    RawTensors tensors = nf4_tensors();
+    tensors.erase(name);
+    if (tensor) tensors[name] = *tensor;
+    expect_error([&] { widened(tensors, standard_nf4()); }, {cause});
+  };
+  refused("w.absmax", std::nullopt, "w.absmax");
+  refused("w.absmax", raw_floats({3}, {1, 2, 3}), "[4]");
+  refused("w.absmax", RawTensor{"U8", {4}, "abcd"}, "nested_blocksize");
+  refused("w.quant_map", raw_floats({16}, std::vector<float>(16)), "NF4's levels");
+  refused("w.quant_state.bitsandbytes__nf4", std::nullopt, "quant_state");
+  refused("w.quant_state.bitsandbytes__nf4", RawTensor{"U8", {1}, "{"}, "quant_state");
+  refused("w", RawTensor{"U8", {7, 1}, "1234567"}, "7 bytes");
+}
+
+TEST(Quantization, Nf4TakesTheNearestLevelOfEachBlock) {
+  std::vector<float> values = Dice(0).normal(3 * kNf4Block + 5);
+  std::fill_n(values.begin() + kNf4Block, kNf4Block, 0.0F);
+  const QuantizedValues quantized = quantize_nf4(values, 1);
+  std::vector<float> rounded(values.size());
+  quantized.dequantize(0, rounded);
+  for (int64_t i = 0; i < std::ssize(values); ++i) {
+    const Range block = piece(i / kNf4Block, kNf4Block, std::ssize(values));
+    float scale = 0;
+    for (int64_t j = block.begin; j < block.end; ++j) scale = std::max(scale, std::abs(values[j]));
+    const auto distance = [&](float level) { return std::abs(double{level} * scale - values[i]); };
+    EXPECT_EQ(rounded[i], *std::ranges::min_element(kNf4Levels, {}, distance) * scale) << i;
   }
 }
 

@@ -28,7 +28,7 @@ std::vector<float> loaded(const Path& folder, const std::string& name) {
 
 bool is_narrow(const Path& folder, const std::string& name) {
   const Model model = Model::read(folder);
-  return stored_in_bfloat16(model, folder).at(id_named(model, name));
+  return stored_forms(model, folder).at(id_named(model, name)).bfloat16;
 }
 
 // A copy of a model with changes to its tensors and its config.

@@ -83,7 +83,7 @@ Rig::Rig(const Path& folder, Options given, std::shared_ptr<Device> chosen)
     : options(std::move(given)),
       device(chosen ? std::move(chosen) : make_device("cpu", 1, arithmetic_of(options.arithmetic))),
       model(read_model(folder, options)),
-      store(device, model, folder, precision_of(options.dtype), true) {}
+      store(device, model, folder, precision_of(options.dtype), true, 2) {}
 
 SampledGroups Rig::sample_trajectories(const std::vector<Tokens>& prompts, int64_t batch) const {
   rpc::Sample request{group_sampling(options, model.spec(), batch)};
