@@ -5,8 +5,9 @@ foreach(source IN LISTS benchmark_sources)
   target_link_libraries(bench_${name} PRIVATE zerodrift zerodrift_internals ${CMAKE_DL_LIBS})
 endforeach()
 
-# Its FMA loop is written as a multiplication and an addition.
+# For fma_loop.h.
 target_compile_options(bench_limits PRIVATE -ffp-contract=fast)
+target_compile_options(bench_fma_rate PRIVATE -ffp-contract=fast)
 
 add_library(sgemm_only MODULE peer/sgemm_only.cc)
 target_link_libraries(sgemm_only PRIVATE ${CMAKE_DL_LIBS})

@@ -8,6 +8,7 @@
 
 #include "api/engine.h"
 #include "base/thread_pool.h"
+#include "fma_loop.h"
 #include "learn/learner.h"
 #include "timing.h"
 
@@ -20,22 +21,7 @@
 namespace zerodrift::bench {
 namespace {
 
-using Floats = float __attribute__((vector_size(64)));
 using Words = uint64_t __attribute__((vector_size(64)));
-
-volatile float sink = 0;
-
-// Independent chains in registers: nothing but the FMA units limits it.
-WIDEST_VECTORS void fma_loop(int64_t rounds) {
-  std::array<Floats, 12> sums{};
-  for (size_t i = 0; i < sums.size(); ++i) sums[i] += sink + static_cast<float>(i);
-  const Floats factor = Floats{} + 0.5F + sink;
-  for (int64_t round = 0; round < rounds; ++round) {
-#pragma GCC unroll 12
-    for (Floats& sum : sums) sum = sum * factor + factor;
-  }
-  for (const Floats& sum : sums) sink = sum[0] * 0;
-}
 
 template <int64_t kStreams>
 [[gnu::always_inline]] inline void read_streams(const Words* words, int64_t count) {
@@ -124,7 +110,7 @@ void measure_scaling(Loaded& one, Loaded& many, ThreadPool& pool) {
                   9);
   const double machine = race.speedup(1, 0);
   const double ours = race.speedup(3, 2);
-  fmt::print("one thread's FMA loop: {:.0f} GFLOP/s\n", 2e-9 * 12 * 16 * kRounds / race.seconds(0));
+  fmt::print("one thread's FMA loop: {:.0f} GFLOP/s\n", 1e-9 * fma_loop(1) * kRounds / race.seconds(0));
   fmt::print(
       "{} threads over 1: FMA loop {:.2f}x, sampling and learning a group {:.2f}x ({:.0f}%)\n",
       threads, machine, ours, 100 * ours / machine);

@@ -1,5 +1,6 @@
 """A transformers or PEFT model that is in memory, as files that the engine can read."""
 
+import copy
 import hashlib
 import json
 import shutil
@@ -54,7 +55,8 @@ def _save_peft(model: Any, output_dir: Path) -> Path:
     if len(model.peft_config) != 1:
         raise InputError(f"the model has the adapters {list(model.peft_config)}; keep only one")
     # The base is saved too, since it may have been cast or edited after it was loaded.
-    base = model.get_base_model()
+    base = copy.copy(model.get_base_model())
+    base.hf_quantizer = None  # With one, `save_pretrained` ignores `state_dict`.
     weights = {
         name.replace(".base_layer", ""): tensor
         for name, tensor in base.state_dict().items()

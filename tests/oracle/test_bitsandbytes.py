@@ -118,7 +118,7 @@ def through_nf4(name, values):
     return bnb.dequantize_4bit(*bnb.quantize_4bit(torch.tensor(values), quant_type="nf4")).numpy()
 
 
-@pytest.mark.parametrize("name", ["llama-biased", "qwen3", "qwen3_moe", "qwen2_moe-mixed", "olmoe"])
+@pytest.mark.parametrize("name", ["llama-biased", "qwen3", "qwen3_moe", "qwen2_moe", "olmoe"])
 def test_float32_errors_are_within_twice_pefts_over_the_same_weights(name, tmp_path):
     variant, errors = VARIANTS[name], {"logprobs": [], "gradients": []}
     for seed in range(4):

@@ -27,8 +27,9 @@ class QuantizedWeight {
         outputs_(static_cast<int>(mode.backward ? job.terms : job.shape.cols)),
         inputs_(static_cast<int>(mode.backward ? job.shape.cols : job.terms)),
         codebook_(mode.coding.codebook),
-        group_shift_(__popc(mode.coding.group - 1)),
-        rounds_(mode.format == WeightFormat::kBfloat16) {}
+        rounds_(mode.format == WeightFormat::kBfloat16) {
+    group_shift_ = __popc(mode.coding.group - 1);  // nvcc shows initialisers to the host's compiler
+  }
 
   // Outside the matrix, the weights are +0.
   __device__ Cell read(int output, int input) const {
@@ -63,7 +64,7 @@ class QuantizedWeight {
   int outputs_;
   int inputs_;
   Codebook codebook_;
-  int group_shift_;
+  int group_shift_ = 0;
   bool rounds_;
 };
 
