@@ -57,18 +57,37 @@ HWY_INLINE Range widened(Range range, int64_t step) {
   return {range.begin / step * step, round_up(range.end, step)};
 }
 
+// A page's keys or values, which are `size` elements, in FP32: in place, or else in `spare`.
+template <class T>
+HWY_INLINE View<const float> as_floats(View<const T> page, int64_t size, float* spare) {
+  if constexpr (std::is_same_v<T, float>) {
+    return page;
+  } else {
+    copy_floats(page.data, size, spare);
+    return {spare, page.stride};
+  }
+}
+
+// Has a product of one strip fetch as much of `upcoming`, if there is one, as it reads of its b.
+template <class B>
+HWY_INLINE Tile<B> fetching(Tile<B> tile, const B* upcoming) {
+  tile.ahead = reinterpret_cast<const std::byte*>(upcoming);
+  tile.ahead_step = upcoming != nullptr ? kTileCols * sizeof(B) : 0;
+  return tile;
+}
+
 // out[r][j] = <left[r], column j of right> for the keys j of one page.
 template <class B>
 HWY_INLINE void dot_with_page(Arithmetic arithmetic, View<float> left, int64_t rows, int64_t width,
-                              View<const B> right, Range keys, View<float> out) {
+                              View<const B> right, Range keys, View<float> out, const B* upcoming = nullptr) {
   // Whole vectors are faster, but unwritten keys would send the emulation down its slow path.
   const Range cols = arithmetic == Arithmetic::kPortable ? widened(keys, kLanes) : keys;
-  multiply<B>({.a = left.data,
+  multiply(fetching<B>({.a = left.data,
                .a_row = left.stride,
                .b = right.at(0, cols.begin),
                .depth = width,
                .out = out.at(0, cols.begin),
-               .arithmetic = arithmetic},
+               .arithmetic = arithmetic}, upcoming),
               rows, cols.size());
 }
 
@@ -97,23 +116,31 @@ void attend_rows(const Stack& stack, Range rows, Precision precision, Arithmetic
   const int64_t base = pages.begin * kPageSize;
   const int64_t padded = round_up(stack.width, kLanes);
   const int64_t length = pages.size() * kPageSize + kRowLanes;  // no power of two, for the cache
-  const View<float> scores{scratch.floats(rows.size() * (length + 2 * padded)), length};
+  const View<float> scores{scratch.floats(rows.size() * (length + 2 * padded) + (kPageSize + 1) * padded), length};
   const View<float> q{scores.row(rows.size()), padded};
   const View<float> y{q.row(rows.size()), padded};
+  // With few rows, as in decoding, the time goes on waiting for pages, so each product fetches the
+  // next one's. Many rows widen a page once for all.
+  const auto with_page = [&](View<const T> page, const T* upcoming, const auto& multiply_by) {
+    if (rows.size() > kTileRows) {
+      multiply_by(as_floats(page, kPageSize * stack.width, y.row(rows.size())), static_cast<const float*>(nullptr));
+      return;
+    }
+    // An FP32 tile fetches only one line for each of its rows.
+    if (std::is_same_v<T, float> && kTileCols > kLineFloats && upcoming != nullptr) {
+      prefetch_rows<T>({upcoming, 0}, 1, kPageSize * stack.width);
+    }
+    multiply_by(page, upcoming);
+  };
 
   stack.gather(attention.q, rows, q);
-  // With few rows, as in decoding, the time goes on waiting for pages.
-  const auto fetch = [&](int64_t page) {
-    if (rows.size() > kTileRows || page >= pages.end) return;
-    const Range keys = on_page(visible, page);
-    prefetch_rows(stack.keys<T>(page), stack.width, keys.end);
-    prefetch_rows(stack.values<T>(page), keys.end, stack.width);
-  };
-  fetch(pages.begin);
+  prefetch_rows(stack.keys<T>(pages.begin), stack.width, kPageSize);
   for (int64_t page = pages.begin; page < pages.end; ++page) {
-    fetch(page + 1);
-    dot_with_page(arithmetic, q, rows.size(), stack.width, stack.keys<T>(page),
-                  on_page(visible, page), scores.at(0, page * kPageSize - base));
+    const View<const T> next = page + 1 < pages.end ? stack.keys<T>(page + 1) : stack.values<T>(pages.begin);
+    with_page(stack.keys<T>(page), next.data, [&]<class B>(View<const B> keys, const B* upcoming) {
+      dot_with_page(arithmetic, q, rows.size(), stack.width, keys, on_page(visible, page),
+                    scores.at(0, page * kPageSize - base), upcoming);
+    });
   }
   std::array<Range, kScoreRows> seen;
   for (int64_t i = 0; i < rows.size(); ++i) {
@@ -123,13 +150,16 @@ void attend_rows(const Stack& stack, Range rows, Precision precision, Arithmetic
   }
   std::fill_n(y.data, rows.size() * padded, 0.0F);
   for (int64_t page = pages.begin; page < pages.end; ++page) {
-    add_masked_product<T>({.a = scores.data + (page * kPageSize - base),
-                           .a_row = length,
-                           .b = stack.values<T>(page),
-                           .out = y,
-                           .arithmetic = arithmetic},
-                          rows.size(), stack.width,
-                          [&](int64_t i) { return on_page(seen[i], page); });
+    const T* next = page + 1 < pages.end ? stack.values<T>(page + 1).data : nullptr;
+    with_page(stack.values<T>(page), next, [&]<class B>(View<const B> values, const B* upcoming) {
+      const Tile<B> product{.a = scores.data + (page * kPageSize - base),
+                            .a_row = length,
+                            .b = values,
+                            .out = y,
+                            .arithmetic = arithmetic};
+      add_masked_product(fetching(product, upcoming), rows.size(), stack.width,
+                         [&](int64_t i) { return on_page(seen[i], page); });
+    });
   }
   for (int64_t i = 0; i < rows.size(); ++i) {
     scale_floats(stack.in(attention.softmax, rows.begin + i, 2)[1], y.row(i), stack.width,

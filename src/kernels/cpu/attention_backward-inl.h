@@ -1,5 +1,4 @@
-// Attention's backward pass recomputes probabilities a page at a time. Query gradients are one
-// set of tasks and key gradients another, so that every output has a single writer.
+// Attention's backward pass recomputes probabilities a page at a time.
 
 // T is the type of the cache's elements.
 template <class T>
@@ -13,7 +12,7 @@ class AttentionBackward {
         width_(attention.cache.shape.head_dim),
         padded_(round_up(width_, kLanes)) {
     const int64_t rows = kQueryTile * attention.cache.shape.group();
-    q_ = {scratch.floats(rows * (3 * padded_ + 2 * kPageSize + 3) + 2 * kPageSize * padded_),
+    q_ = {scratch.floats(rows * (3 * padded_ + 2 * kPageSize + 3) + 3 * kPageSize * padded_),
           padded_};
     dy_ = {q_.row(rows), padded_};
     dq_ = {dy_.row(rows), padded_};
@@ -21,65 +20,76 @@ class AttentionBackward {
     ds_ = {p_.row(rows), kPageSize};
     turned_values_ = {ds_.row(rows), kPageSize};
     turned_keys_ = {turned_values_.row(padded_), padded_};
-    statistics_ = {turned_keys_.row(kPageSize), 3};
+    wide_keys_ = turned_keys_.row(kPageSize);
+    statistics_ = {wide_keys_ + kPageSize * padded_, 3};
   }
 
-  void query_gradients(const Stack& stack) {
-    load_queries(stack);
-    std::fill_n(dq_.data, stack.size() * padded_, 0.0F);
-    const Range visible = stack.visible({0, stack.size()});
-    for (int64_t page = pages_of(visible).begin; page < pages_of(visible).end; ++page) {
-      transpose(stack.values<T>(page), kPageSize, width_, turned_values_);
-      transpose(stack.keys<T>(page), width_, kPageSize, turned_keys_);
-      score_gradients(stack, page, on_page(visible, page));
-      add_masked_product<float>({.a = ds_.data,
-                                 .a_row = kPageSize,
-                                 .b = {turned_keys_.data, padded_},
-                                 .out = dq_,
-                                 .arithmetic = arithmetic_},
-                                stack.size(), width_,
-                                [&](int64_t i) { return on_page(stack.visible(i), page); });
-    }
-    for (int64_t i = 0; i < stack.size(); ++i)
-      copy_floats(dq_.row(i), width_, stack.in(grads_.dq, i));
-  }
-
-  void key_gradients(const KeySpan& span, int64_t kv_head) {
-    const int64_t page = span.positions.begin / kPageSize;
-    bool turned = false;
-    for (int64_t t = span.tiles.end - 1; t >= span.tiles.begin; --t) {
+  // Tiles go last first, as a key's gradient needs, and a tile's pages in order, as a query's does.
+  void run(const AttentionTask& task, int64_t kv_head) {
+    for (int64_t t = task.tiles.end - 1; t >= task.tiles.begin; --t) {
       const Stack stack{attention_, attention_.tiles[t], kv_head};
-      const Range keys = stack.visible({0, stack.size()}).within(span.positions);
+      Range keys = stack.visible({0, stack.size()});
+      if (!task.queries) keys = keys.within({task.spans.front().positions.begin, task.spans.back().positions.end});
       if (keys.empty()) continue;
-      // Sequences may hold the span's keys in different pages, but with the same contents.
-      if (!std::exchange(turned, true)) {
-        transpose(stack.values<T>(page), kPageSize, width_, turned_values_);
-      }
       load_queries(stack);
-      score_gradients(stack, page, on_page(keys, page));
-      const auto viewers = [&](int64_t key) {
-        const int64_t first = keys.begin + key - stack.tile.position;
-        const int64_t end = attention_.window > 0 ? first + attention_.window : kQueryTile;
-        const Range rows = Range{first, end}.within({0, stack.tile.rows.size()});
-        return Range{rows.begin * stack.group, rows.end * stack.group};
-      };
-      const auto add_to = [&](const Tensor& gradient, View<float> weights, View<float> terms) {
-        add_masked_product<float>(
-            {.a = weights.data + keys.begin % kPageSize,
-             .a_row = 1,
-             .a_step = kPageSize,
-             .b = {terms.data, padded_},
-             .out =
-                 view(gradient).at(span.row + keys.begin - span.positions.begin, kv_head * width_),
-             .arithmetic = arithmetic_},
-            keys.size(), width_, viewers);
-      };
-      add_to(grads_.dk, ds_, q_);
-      add_to(grads_.dv, p_, dy_);
+      if (task.queries) std::fill_n(dq_.data, stack.size() * padded_, 0.0F);
+      auto span = std::ranges::partition_point(task.spans, [&](const KeySpan& one) { return one.positions.end <= keys.begin; });
+      for (int64_t page = pages_of(keys).begin; page < pages_of(keys).end; ++page) {
+        load_page(stack, page, task.queries);
+        score_gradients(stack, on_page(keys, page));
+        if (task.queries) add_query_gradients(stack, page);
+        for (; span != task.spans.end() && span->positions.begin / kPageSize == page; ++span) {
+          if (t >= span->tiles.begin) add_key_gradients(stack, *span, keys.within(span->positions));
+        }
+      }
+      for (int64_t i = 0; task.queries && i < stack.size(); ++i) {
+        copy_floats(dq_.row(i), width_, stack.in(grads_.dq, i));
+      }
     }
   }
 
  private:
+  void add_query_gradients(const Stack& stack, int64_t page) {
+    add_masked_product<float>({.a = ds_.data,
+                               .a_row = kPageSize,
+                               .b = {turned_keys_.data, padded_},
+                               .out = dq_,
+                               .arithmetic = arithmetic_},
+                              stack.size(), width_,
+                              [&](int64_t i) { return on_page(stack.visible(i), page); });
+  }
+
+  void add_key_gradients(const Stack& stack, const KeySpan& span, Range keys) {
+    if (keys.empty()) return;
+    const auto viewers = [&](int64_t key) {
+      const int64_t first = keys.begin + key - stack.tile.position;
+      const int64_t end = attention_.window > 0 ? first + attention_.window : kQueryTile;
+      const Range rows = Range{first, end}.within({0, stack.tile.rows.size()});
+      return Range{rows.begin * stack.group, rows.end * stack.group};
+    };
+    const auto add_to = [&](const Tensor& gradient, View<float> weights, View<float> terms) {
+      add_masked_product<float>(
+          {.a = weights.data + keys.begin % kPageSize,
+           .a_row = 1,
+           .a_step = kPageSize,
+           .b = {terms.data, padded_},
+           .out = view(gradient).at(span.row + keys.begin - span.positions.begin, stack.kv_head * width_),
+           .arithmetic = arithmetic_},
+          keys.size(), width_, viewers);
+    };
+    add_to(grads_.dk, ds_, q_);
+    add_to(grads_.dv, p_, dy_);
+  }
+
+  // A task without queries has one span. Sequences may hold its keys in different pages, but with
+  // the same contents, so it loads them once.
+  void load_page(const Stack& stack, int64_t page, bool for_queries) {
+    if (keys_.data != nullptr && !for_queries) return;
+    keys_ = as_floats(stack.keys<T>(page), kPageSize * width_, wide_keys_);
+    transpose(stack.values<T>(page), kPageSize, width_, turned_values_);
+    if (for_queries) transpose(keys_, width_, kPageSize, turned_keys_);
+  }
+
   void load_queries(const Stack& stack) {
     stack.gather(attention_.q, {0, stack.size()}, q_);
     stack.gather(grads_.dy, {0, stack.size()}, dy_, operand_precision(arithmetic_));
@@ -91,8 +101,8 @@ class AttentionBackward {
   }
 
   // Fills p_ and ds_ for these keys of a page. Entries that a query cannot see hold garbage.
-  void score_gradients(const Stack& stack, int64_t page, Range keys) {
-    dot_with_page(arithmetic_, q_, stack.size(), width_, stack.keys<T>(page), keys, p_);
+  void score_gradients(const Stack& stack, Range keys) {
+    dot_with_page(arithmetic_, q_, stack.size(), width_, keys_, keys, p_);
     dot_with_page<float>(arithmetic_, dy_, stack.size(), width_, {turned_values_.data, kPageSize},
                          keys, ds_);
     const Vec scale = all(attention_.scale);
@@ -123,23 +133,18 @@ class AttentionBackward {
   View<float> ds_;
   View<float> turned_values_;  // [head_dim, keys]
   View<float> turned_keys_;    // [keys, head_dim]
+  float* wide_keys_;
+  View<const float> keys_;  // [head_dim, keys]
   View<float> statistics_;     // maximum, 1 / sum, <dy, y>
 };
 
 void CpuDevice::attend_backward(const Attention& attention, const AttentionGradients& grads) {
   const int64_t kv_heads = attention.cache.shape.kv_heads;
-  // Key tasks come first: a prompt's are the longest.
-  const int64_t key_tasks = std::ssize(grads.spans) * kv_heads;
-  for_tasks(key_tasks + std::ssize(attention.tiles) * kv_heads, 4 * attention_work(attention),
-            [&](int64_t task, Scratch& scratch) {
-              with_element(attention.cache.pages.dtype(), [&]<class T>(T) {
-                AttentionBackward<T> backward(attention, grads, arithmetic(), scratch);
-                if (task < key_tasks) {
-                  backward.key_gradients(grads.spans[task / kv_heads], task % kv_heads);
-                } else {
-                  backward.query_gradients(
-                      {attention, attention.tiles[(task - key_tasks) / kv_heads], task % kv_heads});
-                }
-              });
-            });
+  const std::vector<AttentionTask> tasks = attention_tasks(
+      grads.spans, std::ssize(attention.tiles), ceil_div(4 * (pool_.threads() - 1), kv_heads));
+  for_tasks(std::ssize(tasks) * kv_heads, 4 * attention_work(attention), [&](int64_t index, Scratch& scratch) {
+    with_element(attention.cache.pages.dtype(), [&]<class T>(T) {
+      AttentionBackward<T>(attention, grads, arithmetic(), scratch).run(tasks[index / kv_heads], index % kv_heads);
+    });
+  });
 }

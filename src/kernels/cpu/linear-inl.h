@@ -2,19 +2,9 @@
 
 // The bytes of the panel that begins at `output`, for one chain's inputs.
 std::span<const std::byte> panel_bytes(const Packed& matrix, int64_t output, Range inputs) {
-  std::span<const std::byte> bytes;
-  const auto find = [&]<class B>(B, int64_t per_element) {
-    const View<const B> panel =
-        Panels<const B>(matrix.buffer, matrix.outputs, matrix.inputs / per_element)
-            .at(output, inputs.begin / per_element);
-    bytes = std::as_bytes(std::span(panel.data, panel.stride * inputs.size() / per_element));
-  };
-  if (matrix.coding) {
-    find(float{}, matrix.coding.per_word());
-  } else {
-    with_weight_element(matrix, [&](auto element) { find(element, 1); });
-  }
-  return bytes;
+  const int64_t per_word = Panels<const float>::per_word(matrix);
+  const View<const float> panel = Panels<const float>(matrix).at(output, inputs.begin / per_word);
+  return std::as_bytes(std::span(panel.data, panel.stride * ceil_div(inputs.size(), per_word)));
 }
 
 // The weights that a thread will need after those it is working on.
@@ -24,14 +14,29 @@ struct Upcoming {
   Range inputs;
 };
 
-// With more rows than this, BF16 weights are widened once instead of by every strip.
+// With more rows than this, weights are widened once instead of by every strip.
 constexpr int64_t kWideningRows = 48;
 
-// panels(inputs) readies one chain's weights, and returns a function from an output to its panel.
-template <class B, class MakePanels>
-void forward_block(const Product& p, const OutputBlock& block, const Upcoming& next_block,
-                   Precision precision, Arithmetic arithmetic, const MakePanels& panels) {
+// A panel's weights for some inputs, in FP32. Those of another form are written to `to`.
+View<const float> widen_panel(const Packed& matrix, int64_t output, Range inputs, float* to) {
+  if (matrix.coding) return dequantize_panel(matrix, output, inputs, to);
+  if (matrix.format == WeightFormat::kFloat32) return Panels<const float>(matrix).at(output, inputs.begin);
+  const View<const WeightPair> from = Panels<const WeightPair>(matrix).at(output, inputs.begin / 2);
+  for (int64_t word = 0; 2 * word < inputs.size(); ++word) {
+    for (int64_t c = 0; c < from.stride; c += kLanes) {
+      store(load(from.row(word) + c, false), to + 2 * word * from.stride + c);
+      store(load(from.row(word) + c, true), to + (2 * word + 1) * from.stride + c);
+    }
+  }
+  return {to, from.stride};
+}
+
+// A chain at a time, whose weights stay in the L2 cache for all the strips.
+void forward_widened(const Product& p, const OutputBlock& block, const Upcoming& next_block,
+                   Precision precision, Arithmetic arithmetic, Scratch& scratch) {
   const Packed& weight = *p.weight;
+  float* wide = scratch.floats(kChainLength * kBlockColumns);
+  std::array<View<const float>, kBlockColumns / kTileCols> panels;
   const int64_t strips = ceil_div(block.rows.size(), kTileRows);
   const View<float> y = view(p.y).at(block.rows.begin, 0);
   for (int64_t chain = 0; chain * kChainLength < weight.inputs; ++chain) {
@@ -40,8 +45,10 @@ void forward_block(const Product& p, const OutputBlock& block, const Upcoming& n
     const Upcoming next =
         last ? next_block
              : Upcoming{&weight, block.cols, piece(chain + 1, kChainLength, weight.inputs)};
-    const auto panel = panels(inputs);
-    const Tile<B> product{.a = p.x.row(block.rows.begin) + inputs.begin,
+    for (int64_t c = 0; c < block.cols.size(); c += kTileCols) {
+      panels[c / kTileCols] = widen_panel(weight, block.cols.begin + c, inputs, wide + c * kChainLength);
+    }
+    const Tile<float> product{.a = p.x.row(block.rows.begin) + inputs.begin,
                           .a_row = p.x.cols(),
                           .depth = inputs.size(),
                           .first = chain > 0 ? y : View<float>{},
@@ -50,8 +57,8 @@ void forward_block(const Product& p, const OutputBlock& block, const Upcoming& n
                           .precision = last ? precision : Precision::kFloat32,
                           .arithmetic = arithmetic};
     multiply_panels(product, block.rows.size(), block.cols,
-                    [&](Tile<B>& tile, int64_t strip, int64_t c) {
-                      tile.b = panel(c);
+                    [&](Tile<float>& tile, int64_t strip, int64_t c) {
+                      tile.b = panels[(c - block.cols.begin) / kTileCols];
                       // The strips of one panel share the fetching of its successor.
                       const int64_t successor = next.outputs.begin + c - block.cols.begin;
                       if (strips > 1 && successor < next.outputs.end) {
@@ -64,65 +71,72 @@ void forward_block(const Product& p, const OutputBlock& block, const Upcoming& n
   }
 }
 
-// A panel's weights for some inputs, written to `to` as FP32.
-View<const float> widen_panel(const Packed& matrix, int64_t output, Range inputs, float* to) {
-  if (matrix.coding) return dequantize_panel(matrix, output, inputs, to);
-  const View<const uint16_t> from = Panels<const uint16_t>{matrix}.at(output, inputs.begin);
-  for (int64_t i = 0; i < from.stride * inputs.size(); i += kLanes)
-    store(load(from.data + i), to + i);
-  return {to, from.stride};
-}
-
-void forward_widened(const Product& p, const OutputBlock& block, const Upcoming& next,
-                     Precision precision, Arithmetic arithmetic, Scratch& scratch) {
-  float* wide = scratch.floats(kChainLength * kBlockColumns);
-  std::array<View<const float>, kBlockColumns / kTileCols> panels;
-  forward_block<float>(p, block, next, precision, arithmetic, [&](Range inputs) {
-    for (int64_t c = 0; c < block.cols.size(); c += kTileCols) {
-      panels[c / kTileCols] =
-          widen_panel(*p.weight, block.cols.begin + c, inputs, wide + c * kChainLength);
+// With few rows, as in decoding, the time goes on reading the weights. So this reads them in the
+// order of memory, and fetches a fixed distance ahead, into the next block's at the end.
+void forward_streamed(const Product& p, const OutputBlock& block, const Upcoming& next, Precision precision) {
+  constexpr int64_t kDistance = 8192;
+  const Panels<const WeightPair> panels(*p.weight);
+  const std::span<const std::byte> own = panels.bytes(block.cols);
+  const std::byte* then = next.matrix != nullptr ? Panels<const float>(*next.matrix).bytes(next.outputs).data() : nullptr;
+  const int64_t strips = ceil_div(block.rows.size(), kTileRows);
+  const int64_t least_height = block.rows.size() / strips;
+  const int64_t taller = block.rows.size() % strips;
+  Tile<WeightPair> tile{.a_row = p.x.cols()};
+  int64_t read = 0;
+  for (int64_t c = block.cols.begin; c < block.cols.end; c += kTileCols) {
+    // The strips share the fetching.
+    tile.ahead_step = panels.at(c, 0).stride * int64_t{sizeof(WeightPair)} / strips;
+    for (int64_t first = 0; first < p.x.cols(); first += kChainLength) {
+      tile.b = panels.at(c, first / 2);
+      tile.depth = std::min(kChainLength, p.x.cols() - first);
+      const bool last = first + tile.depth == p.x.cols();
+      tile.second = last ? View<float>{p.bias.data(), 0}.at(0, c) : View<float>{};
+      tile.precision = last ? precision : Precision::kFloat32;
+      const int64_t beyond = read + kDistance - std::ssize(own);
+      tile.ahead = beyond >= 0 && then != nullptr ? then + beyond : own.data() + read + kDistance;
+      for (int64_t strip = 0, r = block.rows.begin; strip < strips; ++strip) {
+        const int64_t height = least_height + (strip < taller ? 1 : 0);
+        tile.a = p.x.row(r) + first;
+        tile.out = {p.y.row(r) + c, p.y.cols()};
+        tile.first = first > 0 ? tile.out : View<float>{};
+        run_tile(tile, height, std::min(kTileCols, block.cols.end - c));
+        tile.ahead += tile.depth / 2 * tile.ahead_step;
+        r += height;
+      }
+      read += ceil_div(tile.depth, 2) * tile.b.stride * int64_t{sizeof(WeightPair)};
     }
-    return [&](int64_t c) { return panels[(c - block.cols.begin) / kTileCols]; };
-  });
+  }
 }
 
 // A few rows take one panel at a time, which reads the codes in order and keeps what is widened in
 // the L1 cache.
-void forward_quantized(const Product& p, const OutputBlock& block, const Upcoming& next,
-                       Precision precision, Arithmetic arithmetic, Scratch& scratch) {
-  if (block.rows.size() > kWideningRows || arithmetic != Arithmetic::kPortable) {
-    return forward_widened(p, block, next, precision, arithmetic, scratch);
-  }
+void forward_quantized(const Product& p, const OutputBlock& block, Precision precision, Scratch& scratch) {
   for (int64_t c = block.cols.begin; c < block.cols.end; c += kTileCols) {
     const Range cols = Range{c, c + kTileCols}.within(block.cols);
     if (block.rows.size() == 1 && cols.size() == kTileCols) {
       quantized_row_product(p, block.rows.begin, c, precision);
     } else {
-      forward_widened(p, {block.product, block.rows, cols}, {}, precision, arithmetic, scratch);
+      forward_widened(p, {block.product, block.rows, cols}, {}, precision, Arithmetic::kPortable, scratch);
     }
   }
 }
 
 // The sum runs over outputs, so each chain's weights are first turned round in scratch.
-template <class B>
 void backward_block(const Product& p, const OutputBlock& block, bool onto, Arithmetic arithmetic,
                     Scratch& scratch) {
   const Packed& weight = *p.weight;
-  float* turned = scratch.floats(kChainLength * kBlockColumns + kTileCols * kTileCols);
+  float* turned = scratch.floats((kChainLength + kTileCols) * kBlockColumns);
   float* widened = turned + kChainLength * kBlockColumns;
   const auto panel = [&](int64_t c) { return turned + (c - block.cols.begin) * kChainLength; };
   const View<float> x = view(p.x).at(block.rows.begin, 0);
   for (int64_t chain = 0; chain * kChainLength < weight.outputs; ++chain) {
     const Range outputs = piece(chain, kChainLength, weight.outputs);
     for (int64_t n = outputs.begin; n < outputs.end; n += kTileCols) {
+      const View<const float> wide = widen_panel(weight, n, block.cols, widened);
       for (int64_t c = block.cols.begin; c < block.cols.end; c += kTileCols) {
-        const Range inputs = Range{c, c + kTileCols}.within(block.cols);
-        const auto turn = [&](auto square) {
-          transpose(square, inputs.size(), std::min(kTileCols, outputs.end - n),
-                    View<float>{panel(c) + (n - outputs.begin) * kTileCols, kTileCols});
-        };
-        weight.coding ? turn(dequantize_panel(weight, n, inputs, widened))
-                      : turn(Panels<const B>{weight}.at(n, c));
+        transpose(wide.at(c - block.cols.begin, 0), std::min(kTileCols, block.cols.end - c),
+                  std::min(kTileCols, outputs.end - n),
+                  View<float>{panel(c) + (n - outputs.begin) * kTileCols, kTileCols});
       }
     }
     const Tile<float> product{.a = p.y.row(block.rows.begin) + outputs.begin,
@@ -148,19 +162,14 @@ void CpuDevice::linear(std::span<const Product> products, Precision precision) {
                }
                const Product& p = products[block.product];
                const Arithmetic rule = arithmetic(p.weight->format);
-               if (p.weight->coding)
-                 return forward_quantized(p, block, upcoming, precision, rule, scratch);
-               if (p.weight->format == WeightFormat::kBfloat16 &&
-                   block.rows.size() > kWideningRows && !uses_tensor_cores()) {
-                 return forward_widened(p, block, upcoming, precision, rule, scratch);
+               const bool thin = block.rows.size() <= kWideningRows && rule == Arithmetic::kPortable;
+               if (thin && p.weight->coding) {
+                 forward_quantized(p, block, precision, scratch);
+               } else if (thin && p.weight->format == WeightFormat::kBfloat16) {
+                 forward_streamed(p, block, upcoming, precision);
+               } else {
+                 forward_widened(p, block, upcoming, precision, rule, scratch);
                }
-               with_weight_element(*p.weight, [&]<class B>(B) {
-                 forward_block<B>(p, block, upcoming, precision, rule, [&](Range inputs) {
-                   return [&p, inputs](int64_t c) {
-                     return Panels<const B>{*p.weight}.at(c, inputs.begin);
-                   };
-                 });
-               });
              });
 }
 
@@ -170,8 +179,6 @@ void CpuDevice::linear_backward(std::span<const Product> products, bool onto) {
   for_blocks(sizes, 768, kTileRows,
              [&](const OutputBlock& block, const OutputBlock*, Scratch& scratch) {
                const Product& p = products[block.product];
-               with_weight_element(*p.weight, [&]<class B>(B) {
-                 backward_block<B>(p, block, onto, arithmetic(p.weight->format), scratch);
-               });
+               backward_block(p, block, onto, arithmetic(p.weight->format), scratch);
              });
 }

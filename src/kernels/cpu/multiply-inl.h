@@ -4,9 +4,12 @@
 template <class B>
 void multiply(const Tile<B>& product, int64_t rows, int64_t cols) {
   if (product.arithmetic != Arithmetic::kPortable) return emulate_mma(product, rows, {0, cols});
+  const std::byte* ahead = product.ahead;  // each tile fetches on from where the last one ended
   for (int64_t r = 0; r < rows; r += kTileRows) {
     for (int64_t c = 0; c < cols; c += kTileCols) {
-      run_tile(product.at(r, c), std::min(kTileRows, rows - r), std::min(kTileCols, cols - c));
+      Tile<B> tile = product.at(r, c);
+      tile.ahead = std::exchange(ahead, ahead + tile.depth * tile.ahead_step);
+      run_tile(tile, std::min(kTileRows, rows - r), std::min(kTileCols, cols - c));
     }
   }
 }

@@ -2,65 +2,84 @@
 
 static_assert(Packing::kRowStep % kTileCols == 0);
 
-// A packed matrix is a row of panels. A panel holds kTileCols outputs as [inputs][outputs], so a
-// tile reads it front to back; the last one is narrower, and padded to whole vectors.
-template <class B>
+// A packed matrix is a row of panels. A panel holds kTileCols outputs as [words][outputs], so a tile
+// reads it front to back; the last one is narrower, and padded to whole vectors. A word has 32 bits:
+// an FP32 weight, a WeightPair of BF16 ones, or the codes of several inputs.
+template <class Word>
 class Panels {
  public:
-  explicit Panels(const Packed& matrix) : Panels(matrix.buffer, matrix.outputs, matrix.inputs) {}
-  Panels(const Buffer& buffer, int64_t outputs, int64_t inputs)
-      : data_(reinterpret_cast<B*>(buffer.get())), outputs_(outputs), inputs_(inputs) {}
+  static_assert(sizeof(Word) == sizeof(float));
 
-  // The panel that begins at `output`, from row `input` on.
-  HWY_INLINE View<B> at(int64_t output, int64_t input) const {
+  explicit Panels(const Packed& matrix) : Panels(matrix.buffer, matrix.outputs, ceil_div(matrix.inputs, per_word(matrix))) {}
+  Panels(const Buffer& buffer, int64_t outputs, int64_t words)
+      : data_(reinterpret_cast<Word*>(buffer.get())), outputs_(outputs), words_(words) {}
+
+  static int64_t per_word(const Packed& matrix) {
+    if (matrix.coding) return matrix.coding.per_word();
+    return matrix.format == WeightFormat::kFloat32 ? 1 : 2;
+  }
+
+  // The panel that begins at `output`, from row `word` on.
+  HWY_INLINE View<Word> at(int64_t output, int64_t word) const {
     const int64_t width = std::min(kTileCols, round_up(outputs_ - output, kLanes));
-    return {data_ + output * inputs_ + input * width, width};
+    return {data_ + output * words_ + word * width, width};
+  }
+
+  // Of the panels for these outputs.
+  std::span<const std::byte> bytes(Range outputs) const {
+    return std::as_bytes(std::span(at(outputs.begin, 0).data, round_up(outputs.size(), kLanes) * words_));
   }
 
  private:
-  B* data_;
+  Word* data_;
   int64_t outputs_;
-  int64_t inputs_;
+  int64_t words_;
 };
 
-// Calls body(B{}) with a plain matrix's element type.
-template <class Body>
-HWY_INLINE void with_weight_element(const Packed& matrix, const Body& body) {
-  if (matrix.format == WeightFormat::kFloat32) {
-    body(float{});
-  } else {
-    body(uint16_t{});
+// Rounds the panel's rows a stretch at a time, and turns their pairs as if they were FP32 values.
+void pack_pairs(View<float> from, int64_t outputs, int64_t inputs, View<float> panel, Scratch& scratch) {
+  constexpr int64_t kStretch = 256;
+  const View<float> pairs{scratch.floats(kTileCols * kStretch / 2), kStretch / 2};
+  for (int64_t first = 0; first < inputs; first += kStretch) {
+    const int64_t count = std::min(kStretch, inputs - first);
+    for (int64_t r = 0; r < outputs; ++r) {
+      pairs.row(r)[(count - 1) / 2] = 0;
+      copy_floats(from.row(r) + first, count, reinterpret_cast<uint16_t*>(pairs.row(r)));
+    }
+    transpose(pairs, outputs, ceil_div(count, 2), panel.at(first / 2, 0));
   }
 }
 
 int64_t CpuDevice::packed_bytes(int64_t outputs, int64_t inputs, WeightFormat format) const {
-  return round_up(outputs, kLanes) * inputs * (format == WeightFormat::kFloat32 ? 4 : 2);
+  return round_up(outputs, kLanes) * (format == WeightFormat::kFloat32 ? inputs : ceil_div(inputs, 2)) * 4;
 }
 
 void CpuDevice::pack(std::span<const Packing> packings) {
   std::vector<ProductSize> sizes;
-  for (const Packing& packing : packings) {
-    sizes.push_back({1, packing.source.rows(), packing.target.inputs});
-  }
-  for_blocks(sizes, 1, 1, [&](const OutputBlock& block, const OutputBlock*, Scratch&) {
-    const Packing& packing = packings[block.product];
-    with_weight_element(packing.target, [&]<class B>(B) {
-      for (int64_t n = block.cols.begin; n < block.cols.end; n += kTileCols) {
-        transpose(view(packing.source).at(n, 0), std::min(kTileCols, block.cols.end - n),
-                  packing.target.inputs, Panels<B>{packing.target}.at(packing.first_row + n, 0));
-      }
-    });
+  for (const Packing& packing : packings) sizes.push_back({1, packing.source.rows(), packing.target.inputs});
+  for_blocks(sizes, 1, 1, [&](const OutputBlock& block, const OutputBlock*, Scratch& scratch) {
+    const auto& [source, target, first_row] = packings[block.product];
+    for (int64_t n = block.cols.begin; n < block.cols.end; n += kTileCols) {
+      const int64_t outputs = std::min(kTileCols, block.cols.end - n);
+      const View<float> panel = Panels<float>(target).at(first_row + n, 0);
+      target.format == WeightFormat::kFloat32
+          ? transpose(view(source).at(n, 0), outputs, target.inputs, panel)
+          : pack_pairs(view(source).at(n, 0), outputs, target.inputs, panel, scratch);
+    }
   });
 }
 
 void CpuDevice::lookup(const Packed& table, Indices rows, const Tensor& out) {
-  with_weight_element(table, [&]<class B>(B) {
-    for_rows(out.rows(), 16 * table.inputs, [&](int64_t r) {
-      const int64_t lane = rows[r] % kTileCols;
-      const View<const B> panel = Panels<const B>{table}.at(rows[r] - lane, 0);
-      for (int64_t k = 0; k < table.inputs; ++k) {
-        out.row(r)[k] = scalar::widen(panel.row(k)[lane]);
+  for_rows(out.rows(), 16 * table.inputs, [&](int64_t r) {
+    const int64_t lane = rows[r] % kTileCols;
+    const View<const float> panel = Panels<const float>(table).at(rows[r] - lane, 0).at(0, lane);
+    for (int64_t k = 0; k < table.inputs; ++k) {
+      if (table.format == WeightFormat::kFloat32) {
+        out.row(r)[k] = *panel.row(k);
+      } else {
+        const auto pair = std::bit_cast<WeightPair>(*panel.row(k / 2));
+        out.row(r)[k] = scalar::widen(k % 2 == 0 ? pair.even : pair.odd);
       }
-    });
+    }
   });
 }

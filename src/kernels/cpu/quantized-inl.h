@@ -64,19 +64,26 @@ template <Codebook kBook, bool kRounds>
 class QuantizedPanel {
  public:
   QuantizedPanel(const Packed& matrix, int64_t output)
-      : words_(Panels<const float>(matrix.buffer, matrix.outputs, matrix.inputs / kPerWord)
-                   .at(output, 0)),
+      : words_(Panels<const float>(matrix.buffer, matrix.outputs, matrix.inputs / kPerWord).at(output, 0)),
         group_shift_(std::countr_zero(static_cast<uint32_t>(matrix.coding.group))),
-        scales_(Panels<const Scale>(matrix.scales, matrix.outputs, matrix.inputs >> group_shift_)
-                    .at(output, 0)) {}
+        scales_(Panels<const Scale>(matrix.scales, matrix.outputs,
+                                    ceil_div(matrix.inputs >> group_shift_, kPairedScales ? 2 : 1)).at(output, 0)) {}
 
   int64_t width() const { return words_.stride; }
 
   // Calls emit(i, weights) for the cell that begins at `input`, with a vector from `column` on.
   template <class Emit>
   HWY_INLINE void widen_cell(int64_t input, int64_t column, const Emit& emit) const {
-    const Vec scale = load(scales_.row(input >> group_shift_) + column);
-    decode_cell<kBook>({words_.row(input / kPerWord) + column, words_.stride},
+    const int64_t group = input >> group_shift_;
+    Vec scale;
+    if constexpr (kPairedScales) {
+      scale = load(scales_.row(group >> 1) + column, (group & 1) != 0);
+    } else {
+      scale = load(scales_.row(group) + column);
+    }
+    const float* words = words_.row(input >> std::countr_zero<uint32_t>(kPerWord)) + column;
+    __builtin_prefetch(words + kCodesAhead, 0, 2);
+    decode_cell<kBook>({words, words_.stride},
                        [&](int i, Vec levels) {
                          emit(i, kRounds ? round_finite_bfloat16(levels * scale) : levels * scale);
                        });
@@ -84,7 +91,9 @@ class QuantizedPanel {
 
  private:
   static constexpr int64_t kPerWord = Coding{kBook}.per_word();
-  using Scale = std::conditional_t<kBook == Codebook::kE2m1, uint16_t, float>;
+  static constexpr int64_t kCodesAhead = 512;  // in words
+  static constexpr bool kPairedScales = kBook == Codebook::kE2m1;
+  using Scale = std::conditional_t<kPairedScales, WeightPair, float>;
 
   View<const float> words_;
   int group_shift_;

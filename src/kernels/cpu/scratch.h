@@ -9,7 +9,8 @@
 
 namespace zerodrift {
 
-inline constexpr int64_t kLineFloats = 16;  // in a cache line
+inline constexpr int64_t kLineBytes = 64;  // of a cache line
+inline constexpr int64_t kLineFloats = kLineBytes / sizeof(float);
 
 // One thread's working memory. It grows to the largest task and is then reused.
 class alignas(64) Scratch {

@@ -41,6 +41,17 @@ HWY_INLINE void store(Vec x, uint16_t* to) {
   hn::StoreU(hn::TruncateTo(kHalves, bits), kHalves, to);
 }
 
+// Two BF16 weights of one output, for neighbouring inputs. Each widens in one operation.
+struct WeightPair {
+  uint16_t even;
+  uint16_t odd;
+};
+
+HWY_INLINE Vec load(const WeightPair* from, bool odd) {
+  const auto words = hn::BitCast(kWords, load(reinterpret_cast<const float*>(from)));
+  return hn::BitCast(kFloats, odd ? hn::And(words, hn::Set(kWords, 0xFFFF0000U)) : hn::ShiftLeft<16>(words));
+}
+
 // The first `count` lanes; the others load as 0. Memory beyond them is not touched.
 template <class T>
 HWY_INLINE Vec load(const T* from, int64_t count) {

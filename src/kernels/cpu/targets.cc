@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "base/thread_pool.h"
+#include "kernels/cpu/attention_tasks.h"
 #include "kernels/cpu/blocks.h"
 #include "kernels/cpu/scratch.h"
 #include "kernels/cpu/truncation.h"

@@ -12,7 +12,7 @@ struct Tile {
   const float* a = nullptr;  // a[r][k] is at r * a_row + k * a_step
   int64_t a_row = 0;
   int64_t a_step = 1;
-  View<const B> b;  // read in whole vectors
+  View<const B> b;  // read in whole vectors; a row of WeightPairs holds two steps of k
   int64_t depth = 0;
   View<float> resume;
   View<float> first;
@@ -20,7 +20,7 @@ struct Tile {
   View<float> out;
   Precision precision = Precision::kFloat32;
   Arithmetic arithmetic = Arithmetic::kPortable;  // any other goes to emulate_mma()
-  // Memory wanted soon, fetched a line per step of k while the arithmetic runs.
+  // Memory wanted soon, fetched a step for each row of b while the arithmetic runs.
   const std::byte* ahead = nullptr;
   int64_t ahead_step = 0;
 
@@ -70,16 +70,34 @@ HWY_NOINLINE HWY_FLATTEN void whole_tile(const Tile<B>& tile) {
   const B* b = tile.b.data;
   const std::byte* ahead =
       tile.ahead_step != 0 ? tile.ahead : reinterpret_cast<const std::byte*>(a);
-  for (int64_t k = tile.depth; k > 0; --k) {
+  const auto step = [&](const auto& right_vector) {
     Vec right[kVectors];
-    unrolled<1, kVectors>([&](int64_t, int64_t v) { right[v] = load(b + v * kLanes); });
+    unrolled<1, kVectors>([&](int64_t, int64_t v) { right[v] = right_vector(b + v * kLanes); });
     unrolled<kRows, kVectors>([&](int64_t r, int64_t v) {
       sums[r][v] = fma(all(a[r * tile.a_row]), right[v], sums[r][v]);
     });
-    __builtin_prefetch(ahead, 0, 2);
     a += tile.a_step;
+  };
+  const auto next_row = [&] {
+    // BF16 is streamed from memory, so it fetches as much as it reads.
+    constexpr int64_t kLines = std::is_same_v<B, float> ? 1 : ceil_div(kVectors * kLanes * sizeof(B), kLineBytes);
+    unrolled<1, kLines>([&](int64_t, int64_t i) { __builtin_prefetch(ahead + i * kLineBytes, 0, 2); });
     b += tile.b.stride;
     ahead += tile.ahead_step;
+  };
+  if constexpr (std::is_same_v<B, WeightPair>) {
+    for (int64_t k = tile.depth / 2; k > 0; --k) {
+      step([](const WeightPair* from) { return load(from, false); });
+      asm("" : "+r"(b));  // loads the pairs again, since no register is free to hold them
+      step([](const WeightPair* from) { return load(from, true); });
+      next_row();
+    }
+    if (tile.depth % 2 != 0) step([](const WeightPair* from) { return load(from, false); });
+  } else {
+    for (int64_t k = tile.depth; k > 0; --k) {
+      step([](const B* from) { return load(from); });
+      next_row();
+    }
   }
 
   add(tile.first);
