@@ -27,8 +27,12 @@ template <class Floats>
 using Floats256 = float __attribute__((vector_size(32)));
 using Floats512 = float __attribute__((vector_size(64)));
 
-[[gnu::target("fma")]] inline double fma_avx2(int64_t rounds) { return fma_chains<Floats256>(rounds); }
-[[gnu::target("avx512f")]] inline double fma_avx512(int64_t rounds) { return fma_chains<Floats512>(rounds); }
+[[gnu::target("fma")]] inline double fma_avx2(int64_t rounds) {
+  return fma_chains<Floats256>(rounds);
+}
+[[gnu::target("avx512f")]] inline double fma_avx512(int64_t rounds) {
+  return fma_chains<Floats512>(rounds);
+}
 
 inline double fma_loop(int64_t rounds) {
   return __builtin_cpu_supports("avx512f") ? fma_avx512(rounds) : fma_avx2(rounds);

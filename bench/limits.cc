@@ -110,7 +110,8 @@ void measure_scaling(Loaded& one, Loaded& many, ThreadPool& pool) {
                   9);
   const double machine = race.speedup(1, 0);
   const double ours = race.speedup(3, 2);
-  fmt::print("one thread's FMA loop: {:.0f} GFLOP/s\n", 1e-9 * fma_loop(1) * kRounds / race.seconds(0));
+  fmt::print("one thread's FMA loop: {:.0f} GFLOP/s\n",
+             1e-9 * fma_loop(1) * kRounds / race.seconds(0));
   fmt::print(
       "{} threads over 1: FMA loop {:.2f}x, sampling and learning a group {:.2f}x ({:.0f}%)\n",
       threads, machine, ours, 100 * ours / machine);

@@ -59,7 +59,9 @@ def main() -> None:
         for side, steps in zip(sides, zip(*rounds, strict=True), strict=True):
             figures = {"loading": "{:.1f} s", "seconds": "{:.1f} s", "speed": "{:.2f}x"}
             figures |= {"fma": "{:.0f} GFLOP/s", "share": "{:.0%}"}
-            cells = (f.format(statistics.median(s[key] for s in steps)) for key, f in figures.items())
+            cells = (
+                f.format(statistics.median(s[key] for s in steps)) for key, f in figures.items()
+            )
             harness.row(name, side, *cells, steps[0]["digest"][:8])
         if len({one["digest"] for steps in rounds for one in steps}) > 1:
             sys.exit("The digests differ.")

@@ -79,16 +79,18 @@ HWY_INLINE Tile<B> fetching(Tile<B> tile, const B* upcoming) {
 // out[r][j] = <left[r], column j of right> for the keys j of one page.
 template <class B>
 HWY_INLINE void dot_with_page(Arithmetic arithmetic, View<float> left, int64_t rows, int64_t width,
-                              View<const B> right, Range keys, View<float> out, const B* upcoming = nullptr) {
+                              View<const B> right, Range keys, View<float> out,
+                              const B* upcoming = nullptr) {
   // Whole vectors are faster, but unwritten keys would send the emulation down its slow path.
   const Range cols = arithmetic == Arithmetic::kPortable ? widened(keys, kLanes) : keys;
   multiply(fetching<B>({.a = left.data,
-               .a_row = left.stride,
-               .b = right.at(0, cols.begin),
-               .depth = width,
-               .out = out.at(0, cols.begin),
-               .arithmetic = arithmetic}, upcoming),
-              rows, cols.size());
+                        .a_row = left.stride,
+                        .b = right.at(0, cols.begin),
+                        .depth = width,
+                        .out = out.at(0, cols.begin),
+                        .arithmetic = arithmetic},
+                       upcoming),
+           rows, cols.size());
 }
 
 // Turns one row of raw scores into exp(score - maximum). `scores` holds positions from `base`.
@@ -116,14 +118,16 @@ void attend_rows(const Stack& stack, Range rows, Precision precision, Arithmetic
   const int64_t base = pages.begin * kPageSize;
   const int64_t padded = round_up(stack.width, kLanes);
   const int64_t length = pages.size() * kPageSize + kRowLanes;  // no power of two, for the cache
-  const View<float> scores{scratch.floats(rows.size() * (length + 2 * padded) + (kPageSize + 1) * padded), length};
+  const View<float> scores{
+      scratch.floats(rows.size() * (length + 2 * padded) + (kPageSize + 1) * padded), length};
   const View<float> q{scores.row(rows.size()), padded};
   const View<float> y{q.row(rows.size()), padded};
   // With few rows, as in decoding, the time goes on waiting for pages, so each product fetches the
   // next one's. Many rows widen a page once for all.
   const auto with_page = [&](View<const T> page, const T* upcoming, const auto& multiply_by) {
     if (rows.size() > kTileRows) {
-      multiply_by(as_floats(page, kPageSize * stack.width, y.row(rows.size())), static_cast<const float*>(nullptr));
+      multiply_by(as_floats(page, kPageSize * stack.width, y.row(rows.size())),
+                  static_cast<const float*>(nullptr));
       return;
     }
     // An FP32 tile fetches only one line for each of its rows.
@@ -136,7 +140,8 @@ void attend_rows(const Stack& stack, Range rows, Precision precision, Arithmetic
   stack.gather(attention.q, rows, q);
   prefetch_rows(stack.keys<T>(pages.begin), stack.width, kPageSize);
   for (int64_t page = pages.begin; page < pages.end; ++page) {
-    const View<const T> next = page + 1 < pages.end ? stack.keys<T>(page + 1) : stack.values<T>(pages.begin);
+    const View<const T> next =
+        page + 1 < pages.end ? stack.keys<T>(page + 1) : stack.values<T>(pages.begin);
     with_page(stack.keys<T>(page), next.data, [&]<class B>(View<const B> keys, const B* upcoming) {
       dot_with_page(arithmetic, q, rows.size(), stack.width, keys, on_page(visible, page),
                     scores.at(0, page * kPageSize - base), upcoming);

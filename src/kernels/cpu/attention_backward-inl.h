@@ -29,11 +29,13 @@ class AttentionBackward {
     for (int64_t t = task.tiles.end - 1; t >= task.tiles.begin; --t) {
       const Stack stack{attention_, attention_.tiles[t], kv_head};
       Range keys = stack.visible({0, stack.size()});
-      if (!task.queries) keys = keys.within({task.spans.front().positions.begin, task.spans.back().positions.end});
+      if (!task.queries)
+        keys = keys.within({task.spans.front().positions.begin, task.spans.back().positions.end});
       if (keys.empty()) continue;
       load_queries(stack);
       if (task.queries) std::fill_n(dq_.data, stack.size() * padded_, 0.0F);
-      auto span = std::ranges::partition_point(task.spans, [&](const KeySpan& one) { return one.positions.end <= keys.begin; });
+      auto span = std::ranges::partition_point(
+          task.spans, [&](const KeySpan& one) { return one.positions.end <= keys.begin; });
       for (int64_t page = pages_of(keys).begin; page < pages_of(keys).end; ++page) {
         load_page(stack, page, task.queries);
         score_gradients(stack, on_page(keys, page));
@@ -73,7 +75,8 @@ class AttentionBackward {
            .a_row = 1,
            .a_step = kPageSize,
            .b = {terms.data, padded_},
-           .out = view(gradient).at(span.row + keys.begin - span.positions.begin, stack.kv_head * width_),
+           .out = view(gradient).at(span.row + keys.begin - span.positions.begin,
+                                    stack.kv_head * width_),
            .arithmetic = arithmetic_},
           keys.size(), width_, viewers);
     };
@@ -135,16 +138,18 @@ class AttentionBackward {
   View<float> turned_keys_;    // [keys, head_dim]
   float* wide_keys_;
   View<const float> keys_;  // [head_dim, keys]
-  View<float> statistics_;     // maximum, 1 / sum, <dy, y>
+  View<float> statistics_;  // maximum, 1 / sum, <dy, y>
 };
 
 void CpuDevice::attend_backward(const Attention& attention, const AttentionGradients& grads) {
   const int64_t kv_heads = attention.cache.shape.kv_heads;
   const std::vector<AttentionTask> tasks = attention_tasks(
       grads.spans, std::ssize(attention.tiles), ceil_div(4 * (pool_.threads() - 1), kv_heads));
-  for_tasks(std::ssize(tasks) * kv_heads, 4 * attention_work(attention), [&](int64_t index, Scratch& scratch) {
-    with_element(attention.cache.pages.dtype(), [&]<class T>(T) {
-      AttentionBackward<T>(attention, grads, arithmetic(), scratch).run(tasks[index / kv_heads], index % kv_heads);
-    });
-  });
+  for_tasks(std::ssize(tasks) * kv_heads, 4 * attention_work(attention),
+            [&](int64_t index, Scratch& scratch) {
+              with_element(attention.cache.pages.dtype(), [&]<class T>(T) {
+                AttentionBackward<T>(attention, grads, arithmetic(), scratch)
+                    .run(tasks[index / kv_heads], index % kv_heads);
+              });
+            });
 }

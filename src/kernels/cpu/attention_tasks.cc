@@ -22,7 +22,8 @@ std::vector<AttentionTask> whole_sequences(std::span<const KeySpan> spans) {
 
 }  // namespace
 
-std::vector<AttentionTask> attention_tasks(std::span<const KeySpan> spans, int64_t tiles, int64_t least_sequences) {
+std::vector<AttentionTask> attention_tasks(std::span<const KeySpan> spans, int64_t tiles,
+                                           int64_t least_sequences) {
   // A completion takes its own tiles. Its prompt, which they also see, then finds them taken.
   std::vector<AttentionTask> sequences = whole_sequences(spans);
   std::vector<char> taken(tiles);
@@ -31,7 +32,8 @@ std::vector<AttentionTask> attention_tasks(std::span<const KeySpan> spans, int64
     sequence->queries = std::ranges::count(own, 1) == 0;
     if (sequence->queries) std::ranges::fill(own, 1);
   }
-  const bool whole = std::ranges::count(sequences, true, &AttentionTask::queries) >= least_sequences;
+  const bool whole =
+      std::ranges::count(sequences, true, &AttentionTask::queries) >= least_sequences;
 
   // The longest tasks come first.
   std::vector<AttentionTask> tasks;

@@ -15,8 +15,10 @@ struct AttentionTask {
   bool queries = false;            // whether it writes the tiles' query gradients too
 };
 
-// Both kinds of gradient need the same probabilities, so a task that takes a whole sequence computes
-// them once, not twice. That is done only if it leaves at least `least_sequences` such tasks.
-std::vector<AttentionTask> attention_tasks(std::span<const KeySpan> spans, int64_t tiles, int64_t least_sequences);
+// Both kinds of gradient need the same probabilities, so a task that takes a whole sequence
+// computes them once, not twice. That is done only if it leaves at least `least_sequences` such
+// tasks.
+std::vector<AttentionTask> attention_tasks(std::span<const KeySpan> spans, int64_t tiles,
+                                           int64_t least_sequences);
 
 }  // namespace zerodrift

@@ -10,6 +10,9 @@ namespace {
 constexpr int64_t kFetchRows = 16;
 constexpr int64_t kLeastSharedWork = int64_t{1} << 19;
 constexpr int64_t kTaskWork = int64_t{1} << 25;
+// Few rows gain nothing from wide blocks, so their tasks can be small enough to even out the
+// threads.
+constexpr int64_t kThinTaskWork = int64_t{1} << 20;
 constexpr int64_t kMostTasksPerThread = 8;
 
 }  // namespace
@@ -40,8 +43,10 @@ BlockPlan::BlockPlan(std::span<const ProductSize> products, const BlockRule& rul
     return a.rows.begin * products[b.product].rows < b.rows.begin * products[a.product].rows;
   });
 
-  const int64_t per_thread =
-      std::clamp<int64_t>(total / kTaskWork / rule.threads, 1, kMostTasksPerThread);
+  const bool thin =
+      std::ranges::all_of(products, [](const ProductSize& p) { return p.rows <= kThinRows; });
+  const int64_t per_thread = std::clamp<int64_t>(
+      total / (thin ? kThinTaskWork : kTaskWork) / rule.threads, 1, kMostTasksPerThread);
   const int64_t tasks =
       total < kLeastSharedWork || rule.threads == 1 ? 1 : per_thread * rule.threads;
   const int64_t share = ceil_div(total, tasks);

@@ -13,6 +13,10 @@ namespace zerodrift {
 // 256 x 256 floats of the right-hand operand stay in the L2 cache of every CPU we run on.
 inline constexpr int64_t kBlockColumns = 256;
 
+// Up to this many rows, a product reads its weights as they are stored. More widen them once, for
+// all.
+inline constexpr int64_t kThinRows = 48;
+
 struct ProductSize {
   int64_t rows = 0;
   int64_t cols = 0;
@@ -40,6 +44,10 @@ class BlockPlan {
   // A task's blocks are neighbours, so it reads one stream of weights.
   std::span<const OutputBlock> task(int64_t index) const {
     return std::span(blocks_).subspan(starts_[index], starts_[index + 1] - starts_[index]);
+  }
+  // The block after this one, which the same thread most likely takes. Null after the last.
+  const OutputBlock* after(const OutputBlock& block) const {
+    return &block != &blocks_.back() ? &block + 1 : nullptr;
   }
 
  private:

@@ -54,16 +54,14 @@ class CpuDevice : public HostDevice {
     });
   }
 
-  // body(block, the task's next block or null, scratch)
+  // body(block, the next block or null, scratch)
   template <class Body>
   void for_blocks(std::span<const ProductSize> sizes, int64_t max_rows, int64_t row_step,
                   const Body& body) {
     const BlockPlan plan(sizes, {max_rows, row_step, kTileCols, pool_.threads()});
     pool_.run(plan.tasks(), [&](int64_t task, int thread) {
-      const std::span<const OutputBlock> blocks = plan.task(task);
-      for (size_t i = 0; i < blocks.size(); ++i) {
-        body(blocks[i], i + 1 < blocks.size() ? &blocks[i + 1] : nullptr, scratch_[thread]);
-      }
+      for (const OutputBlock& block : plan.task(task))
+        body(block, plan.after(block), scratch_[thread]);
     });
   }
 

@@ -14,13 +14,11 @@ struct Upcoming {
   Range inputs;
 };
 
-// With more rows than this, weights are widened once instead of by every strip.
-constexpr int64_t kWideningRows = 48;
-
 // A panel's weights for some inputs, in FP32. Those of another form are written to `to`.
 View<const float> widen_panel(const Packed& matrix, int64_t output, Range inputs, float* to) {
   if (matrix.coding) return dequantize_panel(matrix, output, inputs, to);
-  if (matrix.format == WeightFormat::kFloat32) return Panels<const float>(matrix).at(output, inputs.begin);
+  if (matrix.format == WeightFormat::kFloat32)
+    return Panels<const float>(matrix).at(output, inputs.begin);
   const View<const WeightPair> from = Panels<const WeightPair>(matrix).at(output, inputs.begin / 2);
   for (int64_t word = 0; 2 * word < inputs.size(); ++word) {
     for (int64_t c = 0; c < from.stride; c += kLanes) {
@@ -33,7 +31,7 @@ View<const float> widen_panel(const Packed& matrix, int64_t output, Range inputs
 
 // A chain at a time, whose weights stay in the L2 cache for all the strips.
 void forward_widened(const Product& p, const OutputBlock& block, const Upcoming& next_block,
-                   Precision precision, Arithmetic arithmetic, Scratch& scratch) {
+                     Precision precision, Arithmetic arithmetic, Scratch& scratch) {
   const Packed& weight = *p.weight;
   float* wide = scratch.floats(kChainLength * kBlockColumns);
   std::array<View<const float>, kBlockColumns / kTileCols> panels;
@@ -46,16 +44,17 @@ void forward_widened(const Product& p, const OutputBlock& block, const Upcoming&
         last ? next_block
              : Upcoming{&weight, block.cols, piece(chain + 1, kChainLength, weight.inputs)};
     for (int64_t c = 0; c < block.cols.size(); c += kTileCols) {
-      panels[c / kTileCols] = widen_panel(weight, block.cols.begin + c, inputs, wide + c * kChainLength);
+      panels[c / kTileCols] =
+          widen_panel(weight, block.cols.begin + c, inputs, wide + c * kChainLength);
     }
     const Tile<float> product{.a = p.x.row(block.rows.begin) + inputs.begin,
-                          .a_row = p.x.cols(),
-                          .depth = inputs.size(),
-                          .first = chain > 0 ? y : View<float>{},
-                          .second = last ? View<float>{p.bias.data(), 0} : View<float>{},
-                          .out = y,
-                          .precision = last ? precision : Precision::kFloat32,
-                          .arithmetic = arithmetic};
+                              .a_row = p.x.cols(),
+                              .depth = inputs.size(),
+                              .first = chain > 0 ? y : View<float>{},
+                              .second = last ? View<float>{p.bias.data(), 0} : View<float>{},
+                              .out = y,
+                              .precision = last ? precision : Precision::kFloat32,
+                              .arithmetic = arithmetic};
     multiply_panels(product, block.rows.size(), block.cols,
                     [&](Tile<float>& tile, int64_t strip, int64_t c) {
                       tile.b = panels[(c - block.cols.begin) / kTileCols];
@@ -73,15 +72,18 @@ void forward_widened(const Product& p, const OutputBlock& block, const Upcoming&
 
 // With few rows, as in decoding, the time goes on reading the weights. So this reads them in the
 // order of memory, and fetches a fixed distance ahead, into the next block's at the end.
-void forward_streamed(const Product& p, const OutputBlock& block, const Upcoming& next, Precision precision) {
+void forward_streamed(const Product& p, const OutputBlock& block, const Upcoming& next,
+                      Precision precision) {
   constexpr int64_t kDistance = 8192;
   const Panels<const WeightPair> panels(*p.weight);
   const std::span<const std::byte> own = panels.bytes(block.cols);
-  const std::byte* then = next.matrix != nullptr ? Panels<const float>(*next.matrix).bytes(next.outputs).data() : nullptr;
+  const std::byte* then = next.matrix != nullptr
+                              ? Panels<const float>(*next.matrix).bytes(next.outputs).data()
+                              : nullptr;
   const int64_t strips = ceil_div(block.rows.size(), kTileRows);
   const int64_t least_height = block.rows.size() / strips;
   const int64_t taller = block.rows.size() % strips;
-  Tile<WeightPair> tile{.a_row = p.x.cols()};
+  Tile<WeightPair> tile{.a_row = p.x.cols(), .first = view(p.y), .out = view(p.y)};
   int64_t read = 0;
   for (int64_t c = block.cols.begin; c < block.cols.end; c += kTileCols) {
     // The strips share the fetching.
@@ -97,8 +99,8 @@ void forward_streamed(const Product& p, const OutputBlock& block, const Upcoming
       for (int64_t strip = 0, r = block.rows.begin; strip < strips; ++strip) {
         const int64_t height = least_height + (strip < taller ? 1 : 0);
         tile.a = p.x.row(r) + first;
-        tile.out = {p.y.row(r) + c, p.y.cols()};
-        tile.first = first > 0 ? tile.out : View<float>{};
+        tile.out.data = p.y.row(r) + c;
+        tile.first.data = first > 0 ? tile.out.data : nullptr;
         run_tile(tile, height, std::min(kTileCols, block.cols.end - c));
         tile.ahead += tile.depth / 2 * tile.ahead_step;
         r += height;
@@ -110,13 +112,15 @@ void forward_streamed(const Product& p, const OutputBlock& block, const Upcoming
 
 // A few rows take one panel at a time, which reads the codes in order and keeps what is widened in
 // the L1 cache.
-void forward_quantized(const Product& p, const OutputBlock& block, Precision precision, Scratch& scratch) {
+void forward_quantized(const Product& p, const OutputBlock& block, Precision precision,
+                       Scratch& scratch) {
   for (int64_t c = block.cols.begin; c < block.cols.end; c += kTileCols) {
     const Range cols = Range{c, c + kTileCols}.within(block.cols);
     if (block.rows.size() == 1 && cols.size() == kTileCols) {
       quantized_row_product(p, block.rows.begin, c, precision);
     } else {
-      forward_widened(p, {block.product, block.rows, cols}, {}, precision, Arithmetic::kPortable, scratch);
+      forward_widened(p, {block.product, block.rows, cols}, {}, precision, Arithmetic::kPortable,
+                      scratch);
     }
   }
 }
@@ -162,7 +166,7 @@ void CpuDevice::linear(std::span<const Product> products, Precision precision) {
                }
                const Product& p = products[block.product];
                const Arithmetic rule = arithmetic(p.weight->format);
-               const bool thin = block.rows.size() <= kWideningRows && rule == Arithmetic::kPortable;
+               const bool thin = block.rows.size() <= kThinRows && rule == Arithmetic::kPortable;
                if (thin && p.weight->coding) {
                  forward_quantized(p, block, precision, scratch);
                } else if (thin && p.weight->format == WeightFormat::kBfloat16) {

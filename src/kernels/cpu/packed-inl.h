@@ -2,15 +2,16 @@
 
 static_assert(Packing::kRowStep % kTileCols == 0);
 
-// A packed matrix is a row of panels. A panel holds kTileCols outputs as [words][outputs], so a tile
-// reads it front to back; the last one is narrower, and padded to whole vectors. A word has 32 bits:
-// an FP32 weight, a WeightPair of BF16 ones, or the codes of several inputs.
+// A packed matrix is a row of panels. A panel holds kTileCols outputs as [words][outputs], so a
+// tile reads it front to back; the last one is narrower, and padded to whole vectors. A word has 32
+// bits: an FP32 weight, a WeightPair of BF16 ones, or the codes of several inputs.
 template <class Word>
 class Panels {
  public:
   static_assert(sizeof(Word) == sizeof(float));
 
-  explicit Panels(const Packed& matrix) : Panels(matrix.buffer, matrix.outputs, ceil_div(matrix.inputs, per_word(matrix))) {}
+  explicit Panels(const Packed& matrix)
+      : Panels(matrix.buffer, matrix.outputs, ceil_div(matrix.inputs, per_word(matrix))) {}
   Panels(const Buffer& buffer, int64_t outputs, int64_t words)
       : data_(reinterpret_cast<Word*>(buffer.get())), outputs_(outputs), words_(words) {}
 
@@ -27,7 +28,8 @@ class Panels {
 
   // Of the panels for these outputs.
   std::span<const std::byte> bytes(Range outputs) const {
-    return std::as_bytes(std::span(at(outputs.begin, 0).data, round_up(outputs.size(), kLanes) * words_));
+    return std::as_bytes(
+        std::span(at(outputs.begin, 0).data, round_up(outputs.size(), kLanes) * words_));
   }
 
  private:
@@ -37,7 +39,8 @@ class Panels {
 };
 
 // Rounds the panel's rows a stretch at a time, and turns their pairs as if they were FP32 values.
-void pack_pairs(View<float> from, int64_t outputs, int64_t inputs, View<float> panel, Scratch& scratch) {
+void pack_pairs(View<float> from, int64_t outputs, int64_t inputs, View<float> panel,
+                Scratch& scratch) {
   constexpr int64_t kStretch = 256;
   const View<float> pairs{scratch.floats(kTileCols * kStretch / 2), kStretch / 2};
   for (int64_t first = 0; first < inputs; first += kStretch) {
@@ -51,12 +54,14 @@ void pack_pairs(View<float> from, int64_t outputs, int64_t inputs, View<float> p
 }
 
 int64_t CpuDevice::packed_bytes(int64_t outputs, int64_t inputs, WeightFormat format) const {
-  return round_up(outputs, kLanes) * (format == WeightFormat::kFloat32 ? inputs : ceil_div(inputs, 2)) * 4;
+  return round_up(outputs, kLanes) *
+         (format == WeightFormat::kFloat32 ? inputs : ceil_div(inputs, 2)) * 4;
 }
 
 void CpuDevice::pack(std::span<const Packing> packings) {
   std::vector<ProductSize> sizes;
-  for (const Packing& packing : packings) sizes.push_back({1, packing.source.rows(), packing.target.inputs});
+  for (const Packing& packing : packings)
+    sizes.push_back({1, packing.source.rows(), packing.target.inputs});
   for_blocks(sizes, 1, 1, [&](const OutputBlock& block, const OutputBlock*, Scratch& scratch) {
     const auto& [source, target, first_row] = packings[block.product];
     for (int64_t n = block.cols.begin; n < block.cols.end; n += kTileCols) {

@@ -1,7 +1,9 @@
 // Widening quantised weights. A lane holds one output's word of codes, so a vector of words gives
 // that many outputs' weights for several inputs in turn.
 
-constexpr int64_t kCellInputs = Coding::kLeastPackedGroup;
+// Inputs that are widened together. They share a scale.
+constexpr int64_t kCellInputs = 4;
+static_assert(Coding::kLeastPackedGroup % (2 * kCellInputs) == 0);
 
 constexpr hn::ScalableTag<uint8_t> kBytes;
 constexpr hn::ScalableTag<uint16_t> kPairs;
@@ -15,14 +17,14 @@ constexpr std::array<uint8_t, 16> level_bytes(Codebook codebook, int index) {
   return bytes;
 }
 
-// Calls emit(i, levels) for each of a cell's inputs, in order.
+// Calls emit(i, levels) for each of a cell's inputs, in order. A word of 4-bit codes has two cells.
 template <Codebook kBook, class Emit>
-HWY_INLINE void decode_cell(View<const float> words, const Emit& emit) {
+HWY_INLINE void decode_cell(Vec loaded, bool second, const Emit& emit) {
+  const auto words = hn::BitCast(kWords, loaded);
   if constexpr (kBook == Codebook::kE4m3) {
-#pragma GCC unroll 8
+#pragma GCC unroll 4
     for (int i = 0; i < kCellInputs; ++i) {
-      const auto top =
-          hn::ShiftLeftSame(hn::BitCast(kWords, load(words.row(i / 4))), 24 - i % 4 * 8);
+      const auto top = hn::ShiftLeftSame(words, 24 - 8 * i);
       const auto fields = hn::And(hn::ShiftRight<4>(top), hn::Set(kWords, 0x07F00000U));
       const Vec normal = hn::BitCast(kFloats, fields + hn::Set(kWords, 120U << 23));
       // An exponent of 0 has no leading one, and then the second is both right and smaller.
@@ -32,29 +34,30 @@ HWY_INLINE void decode_cell(View<const float> words, const Emit& emit) {
   } else {
     static constexpr std::array kTables = {level_bytes(kBook, 0), level_bytes(kBook, 1),
                                            level_bytes(kBook, 2), level_bytes(kBook, 3)};
-    // Interleaving sends a block's bytes 4q to 4q + 3 to vector q, so byte q of each word goes
-    // there.
-    static constexpr std::array<uint8_t, 16> kTurn = {0, 4, 8,  12, 1, 5, 9,  13,
-                                                      2, 6, 10, 14, 3, 7, 11, 15};
-    const auto pairs = hn::TableLookupBytes(hn::BitCast(kBytes, load(words.data)),
-                                            hn::LoadDup128(kBytes, kTurn.data()));
-    const auto mask = hn::Set(kBytes, 15);
-    const decltype(pairs) codes[2] = {
-        hn::And(pairs, mask),
-        hn::And(hn::BitCast(kBytes, hn::ShiftRight<4>(hn::BitCast(kPairs, pairs))), mask)};
-#pragma GCC unroll 8
+    // Each level's four bytes are looked up apart. Interleaving them sends word i of every 16 bytes
+    // to vector i, so that word first gathers input i's codes from all four.
+    static constexpr std::array<std::array<uint8_t, 16>, 2> kGathers = {
+        {{0, 4, 8, 12, 0, 4, 8, 12, 1, 5, 9, 13, 1, 5, 9, 13},
+         {2, 6, 10, 14, 2, 6, 10, 14, 3, 7, 11, 15, 3, 7, 11, 15}}};
+    static constexpr std::array<uint32_t, 4> kHalfShifts = {0, 4, 0, 4};
+    const auto gathered = hn::TableLookupBytes(
+        words, hn::BitCast(kWords, hn::LoadDup128(kBytes, kGathers[second].data())));
+    const auto codes =
+        hn::And(hn::BitCast(kBytes, gathered >> hn::LoadDup128(kWords, kHalfShifts.data())),
+                hn::Set(kBytes, 15));
+    const auto byte = [&](int index) {
+      return hn::TableLookupBytes(hn::LoadDup128(kBytes, kTables[index].data()), codes);
+    };
+    const auto interleave = [](auto tag, bool upper, auto low, auto high) {
+      return upper ? hn::InterleaveUpper(tag, low, high) : hn::InterleaveLower(tag, low, high);
+    };
+#pragma GCC unroll 4
     for (int i = 0; i < kCellInputs; ++i) {
-      const auto interleave = [](auto tag, bool upper, auto low, auto high) {
-        return upper ? hn::InterleaveUpper(tag, low, high) : hn::InterleaveLower(tag, low, high);
-      };
       const auto half = [&](int first) {
         if (kBook == Codebook::kE2m1 && first == 0) return hn::Zero(kPairs);
-        const auto byte = [&](int index) {
-          return hn::TableLookupBytes(hn::LoadDup128(kBytes, kTables[index].data()), codes[i % 2]);
-        };
-        return hn::BitCast(kPairs, interleave(kBytes, i >= 4, byte(first), byte(first + 1)));
+        return hn::BitCast(kPairs, interleave(kBytes, i >= 2, byte(first), byte(first + 1)));
       };
-      emit(i, hn::BitCast(kFloats, interleave(kPairs, i / 2 % 2 != 0, half(0), half(2))));
+      emit(i, hn::BitCast(kFloats, interleave(kPairs, i % 2 != 0, half(0), half(2))));
     }
   }
 }
@@ -64,36 +67,49 @@ template <Codebook kBook, bool kRounds>
 class QuantizedPanel {
  public:
   QuantizedPanel(const Packed& matrix, int64_t output)
-      : words_(Panels<const float>(matrix.buffer, matrix.outputs, matrix.inputs / kPerWord).at(output, 0)),
+      : words_(Panels<const float>(matrix.buffer, matrix.outputs, matrix.inputs / kPerWord)
+                   .at(output, 0)),
         group_shift_(std::countr_zero(static_cast<uint32_t>(matrix.coding.group))),
         scales_(Panels<const Scale>(matrix.scales, matrix.outputs,
-                                    ceil_div(matrix.inputs >> group_shift_, kPairedScales ? 2 : 1)).at(output, 0)) {}
+                                    ceil_div(matrix.inputs >> group_shift_, kPairedScales ? 2 : 1))
+                    .at(output, 0)) {}
 
   int64_t width() const { return words_.stride; }
 
-  // Calls emit(i, weights) for the cell that begins at `input`, with a vector from `column` on.
-  template <class Emit>
-  HWY_INLINE void widen_cell(int64_t input, int64_t column, const Emit& emit) const {
-    const int64_t group = input >> group_shift_;
-    Vec scale;
-    if constexpr (kPairedScales) {
-      scale = load(scales_.row(group >> 1) + column, (group & 1) != 0);
-    } else {
-      scale = load(scales_.row(group) + column);
+  // Calls emit(input, v, weights) for `kVectors` vectors from `column` on. `inputs` are whole pairs
+  // of cells. The vectors take turns by cells, so that work on one overlaps the wait for another.
+  template <int64_t kVectors, class Emit>
+  HWY_INLINE void widen(Range inputs, int64_t column, const Emit& emit) const {
+    const float* words = words_.row(inputs.begin / kPerWord) + column;
+    for (int64_t k = inputs.begin; k < inputs.end; k += 2 * kCellInputs) {
+      __builtin_prefetch(words + kWordsAhead, 0, 2);
+      __builtin_prefetch(
+          scales_.row(k >> group_shift_ >> (kPairedScales ? 1 : 0)) + kWordsAhead / 4, 0, 2);
+      unrolled<2, kVectors>([&](int64_t cell, int64_t v) {
+        const Vec scale = scale_at(k >> group_shift_, column + v * kLanes);
+        const Vec codes = load(words + cell * kCellInputs / kPerWord * words_.stride + v * kLanes);
+        decode_cell<kBook>(codes, cell == 1, [&](int i, Vec levels) {
+          emit(k + cell * kCellInputs + i, v,
+               kRounds ? round_finite_bfloat16(levels * scale) : levels * scale);
+        });
+      });
+      words += 2 * kCellInputs / kPerWord * words_.stride;
     }
-    const float* words = words_.row(input >> std::countr_zero<uint32_t>(kPerWord)) + column;
-    __builtin_prefetch(words + kCodesAhead, 0, 2);
-    decode_cell<kBook>({words, words_.stride},
-                       [&](int i, Vec levels) {
-                         emit(i, kRounds ? round_finite_bfloat16(levels * scale) : levels * scale);
-                       });
   }
 
  private:
   static constexpr int64_t kPerWord = Coding{kBook}.per_word();
-  static constexpr int64_t kCodesAhead = 512;  // in words
+  static constexpr int64_t kWordsAhead = 512;
   static constexpr bool kPairedScales = kBook == Codebook::kE2m1;
   using Scale = std::conditional_t<kPairedScales, WeightPair, float>;
+
+  HWY_INLINE Vec scale_at(int64_t group, int64_t column) const {
+    if constexpr (kPairedScales) {
+      return load(scales_.row(group >> 1) + column, (group & 1) != 0);
+    } else {
+      return load(scales_.row(group) + column);
+    }
+  }
 
   View<const float> words_;
   int group_shift_;
@@ -116,18 +132,16 @@ HWY_INLINE void with_quantized_panel(const Packed& matrix, int64_t output, const
   }
 }
 
-// Writes some whole cells of a panel to `to`, as a panel of FP32 weights.
+// Writes some inputs of a panel to `to`, as a panel of FP32 weights.
 HWY_NOINLINE HWY_FLATTEN View<const float> dequantize_panel(const Packed& matrix, int64_t output,
                                                             Range inputs, float* to) {
   View<float> wide{to};
   with_quantized_panel(matrix, output, [&](const auto panel) {
     wide.stride = panel.width();
-    for (int64_t k = inputs.begin; k < inputs.end; k += kCellInputs) {
-      for (int64_t c = 0; c < panel.width(); c += kLanes) {
-        float* cell = to + (k - inputs.begin) * panel.width() + c;
-        panel.widen_cell(k, c,
-                         [&](int i, Vec weights) { store(weights, cell + i * panel.width()); });
-      }
+    for (int64_t c = 0; c < panel.width(); c += kLanes) {
+      panel.template widen<1>(inputs, c, [&](int64_t k, int64_t, Vec weights) {
+        store(weights, to + (k - inputs.begin) * panel.width() + c);
+      });
     }
   });
   return {wide.data, wide.stride};
@@ -145,13 +159,10 @@ HWY_NOINLINE HWY_FLATTEN void quantized_row_product(const Product& p, int64_t ro
     for (int64_t first = 0; first < inputs; first += kChainLength) {
       Vec chains[kTileVectors];
       unrolled<1, kTileVectors>([&](int64_t, int64_t v) { chains[v] = zero(); });
-      for (int64_t k = first; k < std::min(inputs, first + kChainLength); k += kCellInputs) {
-        unrolled<1, kTileVectors>([&](int64_t, int64_t v) {
-          panel.widen_cell(k, v * kLanes, [&](int i, Vec weights) {
-            chains[v] = fma(all(x[k + i]), weights, chains[v]);
-          });
-        });
-      }
+      const Range chain{first, std::min(inputs, first + kChainLength)};
+      panel.template widen<kTileVectors>(chain, 0, [&](int64_t k, int64_t v, Vec weights) {
+        chains[v] = fma(all(x[k]), weights, chains[v]);
+      });
       unrolled<1, kTileVectors>([&](int64_t, int64_t v) { totals[v] += chains[v]; });
     }
   });

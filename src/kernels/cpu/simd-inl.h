@@ -49,7 +49,8 @@ struct WeightPair {
 
 HWY_INLINE Vec load(const WeightPair* from, bool odd) {
   const auto words = hn::BitCast(kWords, load(reinterpret_cast<const float*>(from)));
-  return hn::BitCast(kFloats, odd ? hn::And(words, hn::Set(kWords, 0xFFFF0000U)) : hn::ShiftLeft<16>(words));
+  return hn::BitCast(kFloats,
+                     odd ? hn::And(words, hn::Set(kWords, 0xFFFF0000U)) : hn::ShiftLeft<16>(words));
 }
 
 // The first `count` lanes; the others load as 0. Memory beyond them is not touched.

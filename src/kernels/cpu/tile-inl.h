@@ -80,8 +80,10 @@ HWY_NOINLINE HWY_FLATTEN void whole_tile(const Tile<B>& tile) {
   };
   const auto next_row = [&] {
     // BF16 is streamed from memory, so it fetches as much as it reads.
-    constexpr int64_t kLines = std::is_same_v<B, float> ? 1 : ceil_div(kVectors * kLanes * sizeof(B), kLineBytes);
-    unrolled<1, kLines>([&](int64_t, int64_t i) { __builtin_prefetch(ahead + i * kLineBytes, 0, 2); });
+    constexpr int64_t kLines =
+        std::is_same_v<B, float> ? 1 : ceil_div(kVectors * kLanes * sizeof(B), kLineBytes);
+    unrolled<1, kLines>(
+        [&](int64_t, int64_t i) { __builtin_prefetch(ahead + i * kLineBytes, 0, 2); });
     b += tile.b.stride;
     ahead += tile.ahead_step;
   };
