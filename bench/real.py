@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -22,16 +21,22 @@ def step(checkout: Path, name: str, arguments: argparse.Namespace) -> dict:
     model, prompts, length = WORKLOADS[name]
     options = {"prompts_per_step": prompts, "max_completion_length": length}
     command = [
-        *(sys.executable, str(harness.HERE / "real_step.py"), f"--model={model}"),
+        *(
+            str(checkout / ".venv/bin/python"),
+            str(harness.HERE / "real_step.py"),
+            f"--model={model}",
+        ),
         f"--dataset={arguments.dataset}",
         f"--options={json.dumps(options | {'threads': arguments.threads})}",
     ]
-    environment = os.environ | {"PYTHONPATH": str(checkout / "python")}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode != 0:
         sys.exit(f"{command} failed:\n{done.stderr}")
+    figures = json.loads(done.stdout.splitlines()[-1])
+    if not Path(figures["engine"]).resolve().is_relative_to(checkout.resolve()):
+        sys.exit(f"The .venv of {checkout} imports {figures['engine']}.")
     rate = [str(CHECKOUT / "build/release/bench/bench_fma_rate"), str(arguments.threads)]
-    return {**json.loads(done.stdout.splitlines()[-1]), "fma": float(subprocess.check_output(rate))}
+    return {**figures, "fma": float(subprocess.check_output(rate))}
 
 
 def main() -> None:

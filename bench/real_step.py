@@ -43,7 +43,12 @@ def main() -> None:
         step = json.loads(Path(folder, "metrics.jsonl").read_text().splitlines()[-1])
     figures = {"seconds": step["step_time"], "digest": step["weights_digest"], "loading": loading}
     config = json.loads((model / "config.json").read_text())
-    print(json.dumps(figures | {"flop": step_flop(config, args, step["num_tokens"])}))
+    print(
+        json.dumps(
+            figures
+            | {"engine": _engine.__file__, "flop": step_flop(config, args, step["num_tokens"])}
+        )
+    )
 
 
 def step_flop(config: dict, args: GRPOConfig, tokens: int) -> float:

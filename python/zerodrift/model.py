@@ -176,9 +176,9 @@ class Model:
         in_files = {**self.config, **read_object(base / "config.json")}.get("quantization_config")
         if in_files or "nf4" in (self.options.get("quantize_base"), recorded):
             notice(
-                "the base is quantised, so the adapter is merged into its dequantised weights, "
-                "which it was trained on. The result keeps their rounding errors but not their "
-                "size, and quantising it again would round away much of the adapter's change."
+                "the base is quantised, so the adapter was merged into its dequantised weights. "
+                "The result keeps their rounding errors but not their size, and quantising it "
+                "again would round away much of the adapter's change."
             )
 
     def load_policy(self) -> _engine.Policy:

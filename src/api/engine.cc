@@ -45,7 +45,11 @@ Engine::Engine(Path model_folder, Options given, std::shared_ptr<Communicator> r
       communicator(std::move(ranks)),
       device(device_for(options, communicator->local_size())),
       model(read_model(folder, options)),
-      planner(model, *device, options, weights_folder(), communicator->local_size()) {}
+      planner(model, *device, options, weights_folder(), communicator->local_size()) {
+  // A run records what is done, so that a resume takes any way of asking for the same.
+  options.quantize_base.reset();
+  if (model.quantizes_base()) options.quantize_base = "nf4";
+}
 
 Engine& Engine::of(const Policy& policy) { return *policy.state_; }
 

@@ -137,22 +137,22 @@ void check_agreement(const Model& model, const Options& options) {
   }
 }
 
-// An adapter of ours records whether its base was quantised. PEFT's do not, so the options say.
-bool base_is_quantized(const Path& adapter, const Options& options) {
+// What the adapter's base was read with. PEFT's adapters do not say.
+std::optional<std::string> recorded_quantization(const Path& adapter) {
   const Path path = adapter / kBaseFile;
-  if (!fs::exists(path)) return options.quantize_base == "nf4";
+  if (!fs::exists(path)) return std::nullopt;
   const Json json = read_json(path);
   const ConfigReader record(json, path.string());
   record.support_only("quantize_base", {R"("nf4")"});
-  const std::string recorded = record.text("quantize_base", "none");
-  if (options.quantize_base.value_or(recorded) != recorded) {
-    fail(
-        "quantize_base is {}, but the adapter {} was trained with {}; leave it unset, or delete "
-        "its {} to "
-        "apply it to other weights on purpose",
-        *options.quantize_base, adapter.string(), recorded, kBaseFile);
+  return record.text("quantize_base", "none");
+}
+
+void check_quantization(const Path& adapter, const Model& model) {
+  const char* own = model.quantizes_base() ? "nf4" : "none";
+  if (const std::string recorded = recorded_quantization(adapter).value_or(own); recorded != own) {
+    fail("quantize_base is {}, but the adapter {} was trained with {}", own, adapter.string(),
+         recorded);
   }
-  return recorded == "nf4";
 }
 
 // A module's name within its layer, if that names adapted modules only; or else its whole name.
@@ -174,7 +174,9 @@ Model read_model(const Path& folder, const Options& options) {
     const AdapterSpec spec = stored_spec(folder, options);
     Model model = Model::read(spec.base, spec);
     check_agreement(model, options);
-    if (base_is_quantized(folder, options)) model.quantize_base();
+    const bool recorded = recorded_quantization(folder) == "nf4";
+    model.quantize_base(recorded ? options.quantize_base.value_or("nf4") : options.quantize_base);
+    check_quantization(folder, model);
     return model;
   }
   if (options.base_model) fail("base_model is set, but '{}' holds no adapter", folder.string());
@@ -187,7 +189,7 @@ Model read_model(const Path& folder, const Options& options) {
                                      .targets = options.lora_target_modules,
                                      .base = fs::absolute(folder),
                                      .seed = options.seed});
-  if (options.quantize_base == "nf4") model.quantize_base();
+  model.quantize_base(options.quantize_base);
   return model;
 }
 
@@ -204,7 +206,7 @@ void write_adapter_config(const Path& folder, const Model& model, const Digest& 
   const auto [base_name, revision] = public_name(spec.base);
   Json record = {{"weights_digest", base.hex()}};
   if (!revision.is_null()) record["folder"] = spec.base.string();
-  if (model.asked_for_nf4()) record["quantize_base"] = "nf4";
+  if (model.quantizes_base()) record["quantize_base"] = "nf4";
   write_json(folder / kBaseFile, record);
   Json config = {{"peft_type", "LORA"},
                  {"task_type", "CAUSAL_LM"},
@@ -225,6 +227,7 @@ void write_adapter_config(const Path& folder, const Model& model, const Digest& 
 }
 
 void check_adapter_base(const Path& folder, const Model& model, const Digest& base) {
+  check_quantization(folder, model);
   const Path path = folder / kBaseFile;
   if (!fs::exists(path)) return;
   const Json json = read_json(path);

@@ -130,6 +130,7 @@ void EncodedTensor::open_nf4(const TensorFiles& files) {
   const std::string source = fmt::format("{}: {}", folder, state_name);
   const Json json = parse_json(std::string(text.begin(), text.end()), source);
   const ConfigReader state(json, source);
+  state.support_only("quant_type", {R"("nf4")"});
   shape_ = state.integers("shape");
   own_.block_cols = state.size("blocksize");
   const int64_t size = element_count(shape_);

@@ -74,12 +74,18 @@ Model Model::read(const Path& folder, const AdapterSpec& adapter) {
   return model;
 }
 
-void Model::quantize_base() {
-  asked_for_nf4_ = true;
-  if (quantizes_base()) return;
-  spec_.notices.emplace_back(
-      "quantize_base has no effect: the model's files are NF4 already, and as in transformers they "
-      "decide which matrices are quantised.");
+void Model::quantize_base(const std::optional<std::string>& format) {
+  quantizes_base_ = format == "nf4" && !is_stored_in_nf4();
+  if (format && is_stored_in_nf4()) {
+    spec_.notices.emplace_back(
+        "quantize_base has no effect: the model's files are NF4 already, and as in transformers "
+        "they decide which matrices are quantised.");
+  }
+  if (quantizes_base_ && spec_.experts() > 0 && spec_.quantization.codebook != Codebook::kE2m1) {
+    spec_.notices.emplace_back(
+        "quantize_base quantises the routed experts too, which transformers' load_in_4bit leaves "
+        "as they are. To train on exactly its weights, save its 4-bit model and train that.");
+  }
 }
 
 std::vector<ParameterId> Model::trained_parameters() const {

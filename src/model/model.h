@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <set>
 #include <string>
 
@@ -17,12 +18,11 @@ class Model {
   // Reads config.json, and the EOS ids of generation_config.json.
   static Model read(const Path& folder, const AdapterSpec& adapter = {});
 
-  // From now on its projections are rounded to NF4 as they are read, unless its files are NF4.
-  void quantize_base();
-  bool asked_for_nf4() const { return asked_for_nf4_; }
-  bool quantizes_base() const {
-    return asked_for_nf4_ && spec_.quantization.codebook != Codebook::kNf4;
-  }
+  // Applies `quantize_base`, if it is set. NF4 files stay as they are.
+  void quantize_base(const std::optional<std::string>& format);
+  // Whether its projections are rounded to NF4 as they are read.
+  bool quantizes_base() const { return quantizes_base_; }
+  bool is_stored_in_nf4() const { return spec_.quantization.codebook == Codebook::kNf4; }
 
   const ModelSpec& spec() const { return spec_; }
   const std::string& config_text() const { return config_text_; }
@@ -57,7 +57,7 @@ class Model {
   Parameters parameters_;
   Adapters adapters_;
   int64_t lowest_trained_layer_ = -1;
-  bool asked_for_nf4_ = false;
+  bool quantizes_base_ = false;
   ParameterId embedding_;
   ParameterId head_;
   Network network_;

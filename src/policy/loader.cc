@@ -25,6 +25,15 @@ int64_t rows_to_read(const Parameter& parameter, Range rows) {
   return ceil_div(end, parameter.cols) - rows.begin;
 }
 
+// A page's first touch can cost more than filling it, and packing would take those one at a time.
+void touch_pages(const Device& device, const Packed& matrix) {
+  constexpr int64_t kPage = 4096;
+  if (!device.shares_host_memory() || !matrix.buffer) return;
+  const Packed plain = matrix.coding ? matrix.code_matrix() : matrix;
+  const int64_t bytes = device.packed_bytes(plain.outputs, plain.inputs, plain.format);
+  for (int64_t i = 0; i < bytes; i += kPage) plain.buffer.get()[i] = {};
+}
+
 class Loader {
  public:
   Loader(Device& device, const Storage& storage, const TensorFiles& files)
@@ -81,6 +90,8 @@ std::vector<Digest> load_parameters(Device& device, const Model& model, const St
   Activity loading("loading", std::ssize(targets), "tensors");
   Loader loader(device, storage, files);
   ThreadPool pool(static_cast<int>(std::min<int64_t>(threads, kMostLoadingThreads)));
+  pool.run(std::ssize(targets),
+           [&](int64_t i, int) { touch_pages(device, targets[i].weight.matrix); });
   std::atomic<size_t> next = 0;  // pieces go in order, so the files are read front to back
   pool.run(pool.threads(), [&](int64_t, int) {
     // A thread that fails leaves no work for the others.

@@ -10,7 +10,7 @@ void check_training_options(const Options& options, const Model& model) {
   is_supervised(options) ? check_supervised_options(options)
                          : check_rollout_options(options, model);
   check_loss_options(options, model.spec());
-  if (model.asked_for_nf4() && !model.adapters()) {
+  if (model.quantizes_base() && !model.adapters()) {
     fail("quantize_base nf4 needs LoRA, since 4-bit weights cannot be trained; set lora_r");
   }
 }

@@ -87,6 +87,32 @@ def test_files_that_bitsandbytes_wrote_are_read_to_its_weights(fields, tmp_path)
     assert (stored == asked) == (not fields or "bnb_4bit_quant_storage" in fields)
 
 
+def test_on_a_moe_only_the_routed_experts_differ_and_its_files_leave_none(tmp_path):
+    toy.write_model(tmp_path / "base")
+    model = in_4_bits(tmp_path / "base", torch.float32)
+    model.save_pretrained(tmp_path / "nf4")
+    expected = dequantized(model)
+
+    def differing(folder, **options):
+        our_weights(tmp_path / folder, tmp_path / f"{folder}-ours", **options)
+        ours = AutoModelForCausalLM.from_pretrained(tmp_path / f"{folder}-ours").state_dict()
+        return {name for name, tensor in expected.items() if not torch.equal(ours[name], tensor)}
+
+    assert (
+        differing("base", quantize_base="nf4") == {n for n in expected if ".experts." in n} != set()
+    )
+    assert differing("nf4") == set()
+
+
+def test_an_adapter_of_nf4_files_loads_with_the_option_or_without(tmp_path):
+    in_4_bits(write_llama(tmp_path / "base")).save_pretrained(tmp_path / "nf4")
+    _engine.Policy(str(tmp_path / "nf4"), {"lora_r": 2}).save(str(tmp_path / "adapter"))
+    policies = (
+        _engine.Policy(str(tmp_path / "adapter"), {"quantize_base": q}) for q in (None, "nf4")
+    )
+    assert len({policy.weights_digest for policy in policies}) == 1
+
+
 def test_fp4_files_are_refused_by_name(tmp_path):
     model = in_4_bits(write_llama(tmp_path / "base"), bnb_4bit_quant_type="fp4")
     model.save_pretrained(tmp_path / "fp4")

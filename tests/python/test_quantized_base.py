@@ -12,6 +12,10 @@ LORA = {"lora_r": 2, "learning_rate": 0.02}
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
 
 
+def asking(**fields):
+    return {"model_init_kwargs": {"quantization_config": NF4 | fields}}
+
+
 def test_trls_ways_to_ask_for_4_bits_are_one_run(make_trainer, model, prompt_rows, tmp_path):
     expected = digest(make_trainer("own", quantize_base="nf4", **LORA))
     assert digest(make_trainer("plain", **LORA)) != expected
@@ -30,6 +34,7 @@ def test_trls_ways_to_ask_for_4_bits_are_one_run(make_trainer, model, prompt_row
         ({"load_in_4bit": True, "bnb_4bit_quant_type": "fp4"}, "asks for fp4"),
         ({"model_init_kwargs": {"quantization_config": {"load_in_4bit": True}}}, "asks for fp4"),
         ({"load_in_4bit": True, "use_bnb_nested_quant": True}, "scales stay in FP32"),
+        ({"model_init_kwargs": {"load_in_4bit": True}}, "asks for fp4"),
         ({"use_bnb_nested_quant": True}, "no effect without load_in_4bit"),
     ],
 )
@@ -44,17 +49,31 @@ def test_what_runs_otherwise_than_it_was_asked_gets_a_notice(options, said, make
         ({"load_in_4bit": True}, "needs LoRA"),
         ({"load_in_4bit": True, "quantize_base": "none", **LORA}, "only one of them"),
         ({"quantize_base": "int4", **LORA}, "nf4"),
+        ({"model_init_kwargs": {"load_in_4bit": "false"}}, "load_in_4bit=True"),
+        (asking(load_in_8bit=True), "not supported"),
+        (asking(bnb_4bit_compute_dtype="float16"), "float32 or bfloat16"),
+        (asking(bnb_4bit_quant_type="int4"), "nf4 or fp4"),
+        (asking(bnb_4bit_use_double_quantt=True), "no field bnb_4bit_use_double_quantt"),
         ({"load_in_8bit": True, **LORA}, "Use load_in_4bit"),
         ({"model_init_kwargs": {"quantization_config": {"load_in_8bit": True}}}, "load_in_4bit"),
-        (
-            {"model_init_kwargs": {"quantization_config": NF4 | {"llm_int8_skip_modules": ["a"]}}},
-            "skips a",
-        ),
+        (asking(llm_int8_skip_modules=["a"]), "skips a"),
     ],
 )
 def test_what_cannot_be_done_is_refused(options, cause, make_trainer):
     with pytest.raises(InputError, match=cause):
         make_trainer(**options)
+
+
+def test_a_resume_takes_any_way_of_asking_for_the_same_base(make_trainer, tmp_path, capsys):
+    make_trainer("plain", stop_after_steps=2, **LORA).train()
+    make_trainer("plain", quantize_base="none", **LORA).train(resume_from_checkpoint=True)
+    make_trainer(quantize_base="nf4", save_steps=2, **LORA).train()
+    assert "quantises the routed experts too" in " ".join(capsys.readouterr().err.split())
+    adapter = tmp_path / "run/final"
+    make_trainer("more", model=adapter, quantize_base="nf4", stop_after_steps=2).train()
+    make_trainer("more", model=adapter).train(resume_from_checkpoint=True)
+    with pytest.raises(InputError, match=r"quantize_base is none, but .* was trained with nf4"):
+        make_trainer("fork", fork_from=str(tmp_path / "run/checkpoint-2"), **LORA).train()
 
 
 def test_the_commands_quantise_an_adapters_base_unasked(make_trainer, model, cli, tmp_path):

@@ -183,8 +183,8 @@ def merge(request: Request) -> None:
     output = Path(settings["output_dir"])
     if (output / "config.json").exists():
         raise InputError(f"{output} already holds a model; choose another output_dir")
-    model.note_what_merging_loses()
     model.load_policy().save(str(output), settings["save_dtype"], merge=True)
+    model.note_what_merging_loses()
     print(output)
 
 

@@ -248,10 +248,10 @@ class BaseTrainer(TrlMembers, Generic[Config]):
         """
         self._require_weights("save_model")
         folder = str(self._folder) if output_dir is None else _expanded(output_dir)
-        if merge:
-            self._inputs.model.note_what_merging_loses()
         with self._displaying():
             self._run.engine.policy.save(folder, self._args.save_dtype, merge)
+        if merge:
+            self._inputs.model.note_what_merging_loses()
 
     def push_to_hub(self, **model_card: Any) -> str:
         """Uploads the current model to `hub_model_id`, and returns the repository's address.

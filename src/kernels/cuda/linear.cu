@@ -145,21 +145,20 @@ void CudaDevice::grouped_linear(std::span<const GroupedProduct> products, const 
     for (const Packed* weight : p.weights) add_mode(modes, {.precision = precision}, weight);
   }
   for (const LinearMode& mode : modes) {
-    const auto has_format = [&](const Packed* weight) { return suits(mode, weight); };
+    const auto in_launch = [&](const Packed* weight) { return suits(mode, weight); };
     std::vector<const GroupedProduct*> chosen;
     std::vector<Tensor> inputs;
     std::vector<TileGrid> even_shapes;  // if every expert had as many rows
     std::vector<ExpertWeight> weights;
     for (const GroupedProduct& p : products) {
-      if (p.x.rows() == 0 || std::ranges::none_of(p.weights, has_format)) continue;
+      if (p.x.rows() == 0 || std::ranges::none_of(p.weights, in_launch)) continue;
       chosen.push_back(&p);
       inputs.push_back(p.x);
       even_shapes.insert(even_shapes.end(), least(experts, p.x.rows()),
                          {ceil_div(p.x.rows(), experts), p.y.cols()});
       for (int64_t e = 0; e < experts; ++e) {
-        weights.push_back(
-            {has_format(p.weights[e]) ? addresses_of(p.weights[e]) : WeightAddresses{},
-             p.biases.empty() ? nullptr : p.biases[e].data()});
+        weights.push_back({in_launch(p.weights[e]) ? addresses_of(p.weights[e]) : WeightAddresses{},
+                           p.biases.empty() ? nullptr : p.biases[e].data()});
       }
     }
     if (chosen.empty()) continue;

@@ -51,6 +51,12 @@ TEST_F(FormatOne, WithAdaptersResumesToThePinnedDigest) {
   expect_to_resume("adapters", "3697efede69585a4da41bede1b048479");
 }
 
+TEST_F(FormatOne, WithAdaptersOnAnNf4BaseResumesToThePinnedDigest) {
+  job_.options.lora_r = 2;
+  job_.options.quantize_base = "nf4";
+  expect_to_resume("../format-1-nf4", "868f4e88474177e75a0066169fc237b5");
+}
+
 // It has made three updates, so the reference and the entropy coefficient have both moved.
 TEST_F(FormatOne, WithAMovingReferenceAndAdaptiveEntropyResumesToThePinnedDigest) {
   job_.options.multi_objective_aggregation = "normalize_then_sum";
