@@ -10,9 +10,9 @@
 #include "timing.h"
 
 int main(int argc, char** argv) {
-  using namespace zerodrift;
-  constexpr int64_t kRounds = 100'000'000;
-  ThreadPool pool(argc > 1 ? std::stoi(argv[1]) : 2);
+  namespace bench = zerodrift::bench;
+  constexpr int64_t kRounds = 10'000'000;
+  zerodrift::ThreadPool pool(argc > 1 ? std::stoi(argv[1]) : 2);
   const bench::Race race(
       {[&] { pool.run(pool.threads(), [](int64_t, int) { bench::fma_loop(kRounds); }); }}, 7);
   fmt::print("{:.1f}\n", 1e-9 * pool.threads() * bench::fma_loop(1) * kRounds / race.seconds(0));

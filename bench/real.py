@@ -1,76 +1,100 @@
-"""First LoRA steps of released models on GSM8K, as a share of the FMA loop and beside another build."""
+"""First LoRA steps of released models, as a share of the FMA loop and beside another build.
+
+A step takes minutes, in which a shared machine's speed drifts. So the sides and the FMA loop take
+turns of a few seconds, with the others stopped, and a side's time is the sum of its turns.
+"""
 
 import argparse
+import contextlib
 import json
+import select
+import signal
 import statistics
 import subprocess
 import sys
+import tempfile
+import time
 from pathlib import Path
+from subprocess import PIPE
+from typing import IO, Any
 
 import harness
 
+# The model, the prompts, and the length of each one's 8 completions.
 WORKLOADS = {
     "granite": ("ibm-granite/granite-3.1-1b-a400m-instruct", 2, 128),
     "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", 1, 1024),
 }
 CHECKOUT = harness.HERE.parent
+TURN_SECONDS = 3
 
 
-def step(checkout: Path, name: str, arguments: argparse.Namespace) -> dict:
-    """In a process of its own, since a first step touches its memory for the first time."""
+class Side:
+    """A process that has loaded its model, and waits to take its step."""
+
+    def __init__(self, checkout: Path, words: list[str], log: IO[str]) -> None:
+        command = [str(checkout / ".venv/bin/python"), str(harness.HERE / "real_step.py"), *words]
+        self.process = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=log, text=True)
+        self.log, self.seconds = log, 0.0
+        self.figures = self.read_line()
+        if not Path(self.figures["engine"]).resolve().is_relative_to(checkout.resolve()):
+            sys.exit(f"The .venv of {checkout} imports {self.figures['engine']}.")
+        self.process.send_signal(signal.SIGSTOP)
+        print(file=self.process.stdin, flush=True)
+
+    def read_line(self) -> dict[str, Any]:
+        if not (line := self.process.stdout.readline()):
+            self.log.seek(0)
+            sys.exit(f"{self.process.args!r} failed:\n{self.log.read()}")
+        return dict(json.loads(line))
+
+    def take_turn(self) -> None:
+        start = time.perf_counter()
+        self.process.send_signal(signal.SIGCONT)
+        ended, _, _ = select.select([self.process.stdout], [], [], TURN_SECONDS)
+        self.process.send_signal(signal.SIGSTOP)
+        self.seconds += time.perf_counter() - start
+        if ended:
+            self.figures |= self.read_line()
+
+    def close(self) -> None:
+        self.process.send_signal(signal.SIGCONT)
+        self.process.communicate()
+
+
+def compare(name: str, arguments: argparse.Namespace) -> None:
     model, prompts, length = WORKLOADS[name]
-    options = {"prompts_per_step": prompts, "max_completion_length": length}
-    command = [
-        *(
-            str(checkout / ".venv/bin/python"),
-            str(harness.HERE / "real_step.py"),
-            f"--model={model}",
-        ),
-        f"--dataset={arguments.dataset}",
-        f"--options={json.dumps(options | {'threads': arguments.threads})}",
-    ]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if done.returncode != 0:
-        sys.exit(f"{command} failed:\n{done.stderr}")
-    figures = json.loads(done.stdout.splitlines()[-1])
-    if not Path(figures["engine"]).resolve().is_relative_to(checkout.resolve()):
-        sys.exit(f"The .venv of {checkout} imports {figures['engine']}.")
-    rate = [str(CHECKOUT / "build/release/bench/bench_fma_rate"), str(arguments.threads)]
-    return {**figures, "fma": float(subprocess.check_output(rate))}
+    options = {
+        "prompts_per_step": prompts,
+        "max_completion_length": length,
+        "threads": arguments.threads,
+    }
+    words = [f"--model={model}", f"--dataset={arguments.gsm8k}", f"--options={json.dumps(options)}"]
+    checkouts = {"baseline": arguments.baseline} if arguments.baseline else {}
+    fma_loop = [str(CHECKOUT / "build/release/bench/bench_fma_rate"), str(arguments.threads)]
+    sides, rates = {}, []
+    with contextlib.ExitStack() as stack:
+        log = stack.enter_context(tempfile.TemporaryFile("w+"))
+        for label, checkout in (checkouts | {"this build": CHECKOUT}).items():
+            sides[label] = stack.enter_context(contextlib.closing(Side(checkout, words, log)))
+        while running := [side for side in sides.values() if "digest" not in side.figures]:
+            for side in running:
+                side.take_turn()
+            rates.append(float(subprocess.check_output(fma_loop)))
+
+    rate, first = statistics.median(rates), next(iter(sides.values()))
+    for label, side in sides.items():
+        harness.row(
+            *(name, label, f"{side.figures['loading']:.1f} s", f"{side.seconds:.1f} s"),
+            *(f"{first.seconds / side.seconds:.2f}x", f"{rate:.0f} GFLOP/s"),
+            f"{side.figures['flop'] / side.seconds / rate / 1e9:.0%}",
+            side.figures["digest"][:8],
+        )
+    if len({side.figures["digest"] for side in sides.values()}) > 1:
+        sys.exit("The digests differ.")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--dataset", default="openai/gsm8k", help="a file or a hub id")
-    parser.add_argument("--baseline", type=Path, help="another checkout, after its `make build`")
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=1)
-    arguments = parser.parse_args()
-    sides = {"this build": CHECKOUT}
-    if arguments.baseline:
-        sides = {"baseline": arguments.baseline, **sides}
-
-    print(f"{harness.hardware()}; {arguments.threads} threads; median of {arguments.rounds} rounds")
+def compare_all(names: list[str], arguments: argparse.Namespace) -> None:
     harness.table(["Model", "Build", "Loading", "Step", "Speed", "FMA loop", "Share", "Digest"])
-    for name in arguments.workloads:
-        rounds = [
-            [step(checkout, name, arguments) for checkout in sides.values()]
-            for _ in range(arguments.rounds)
-        ]
-        for one, first in ((one, steps[0]) for steps in rounds for one in steps):
-            one["speed"] = first["seconds"] / one["seconds"]
-            one["share"] = one["flop"] / one["seconds"] / one["fma"] / 1e9
-        for side, steps in zip(sides, zip(*rounds, strict=True), strict=True):
-            figures = {"loading": "{:.1f} s", "seconds": "{:.1f} s", "speed": "{:.2f}x"}
-            figures |= {"fma": "{:.0f} GFLOP/s", "share": "{:.0%}"}
-            cells = (
-                f.format(statistics.median(s[key] for s in steps)) for key, f in figures.items()
-            )
-            harness.row(name, side, *cells, steps[0]["digest"][:8])
-        if len({one["digest"] for steps in rounds for one in steps}) > 1:
-            sys.exit("The digests differ.")
-
-
-if __name__ == "__main__":
-    main()
+    for name in names:
+        compare(name, arguments)

@@ -1,10 +1,15 @@
-"""Loads a released model and takes a first LoRA step on GSM8K, in BF16. It prints a JSON line."""
+"""Loads a released model and takes a first LoRA step on GSM8K, in BF16.
+
+It prints a JSON line and waits for a line of input before the step, and prints another after it.
+"""
 
 import argparse
 import json
+import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import workload
 
@@ -12,6 +17,25 @@ from zerodrift import GRPOConfig, GRPOTrainer, _engine
 from zerodrift.hub import resolve_model
 
 LORA_RANK = 16
+
+
+def report(**figures: Any) -> None:
+    print(json.dumps(figures), file=sys.__stdout__, flush=True)
+
+
+class Turn:
+    def __init__(self, config: dict[str, Any], loading: float) -> None:
+        self.config, self.loading = config, loading
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        report(loading=self.loading, engine=_engine.__file__)
+        sys.stdin.readline()
+
+    def on_log(self, args: GRPOConfig, *_: Any, logs: dict[str, Any], **__: Any) -> None:
+        if "step_time" in logs:
+            report(
+                digest=logs["weights_digest"], flop=step_flop(self.config, args, logs["num_tokens"])
+            )
 
 
 def main() -> None:
@@ -36,19 +60,12 @@ def main() -> None:
             prompt_column="question",
             dataset_config=None if Path(arguments.dataset).exists() else "main",
             save_strategy="no",
+            logging_steps=1,
             disable_tqdm=True,
             **arguments.options,
         )
-        GRPOTrainer(model, workload.reward, args, arguments.dataset).train()
-        step = json.loads(Path(folder, "metrics.jsonl").read_text().splitlines()[-1])
-    figures = {"seconds": step["step_time"], "digest": step["weights_digest"], "loading": loading}
-    config = json.loads((model / "config.json").read_text())
-    print(
-        json.dumps(
-            figures
-            | {"engine": _engine.__file__, "flop": step_flop(config, args, step["num_tokens"])}
-        )
-    )
+        turn = Turn(json.loads((model / "config.json").read_text()), loading)
+        GRPOTrainer(model, workload.reward, args, arguments.dataset, callbacks=[turn]).train()
 
 
 def step_flop(config: dict, args: GRPOConfig, tokens: int) -> float:

@@ -1,4 +1,7 @@
-"""A whole step (GRPO, with a tool or not, or SFT), ours and TRL's in turn, on the same files."""
+"""A whole step (GRPO, with a tool or not, or SFT), ours and TRL's in turn, on the same files.
+
+Then the first steps of two released models; see real.py.
+"""
 
 import argparse
 import os
@@ -6,6 +9,7 @@ import subprocess
 from pathlib import Path
 
 import harness
+import real
 from harness import GIB, Command
 
 # The peer's fastest micro-batch for each shape.
@@ -68,22 +72,8 @@ def compare(shape: str, steps: int, sides: dict[str, Command]) -> dict[str, str]
     return dict(results[0].steps[0]["versions"])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peer-python", required=True, help="an interpreter that has TRL")
-    parser.add_argument("--shapes", nargs="+", help="unset means all but the tiny ones")
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=4)
-    parser.add_argument("--peer-blas", help="a BLAS library for the peer, if it is the faster")
-    parser.add_argument("--no-lora", action="store_true", help="leave out the LoRA rows")
-    parser.add_argument("--sft", action="store_true", help="a supervised step, and not GRPO's")
-    arguments = parser.parse_args()
-    shapes = arguments.shapes or [
-        *("moe-s", "hybrid-s", "dense-135m"),
-        *["moe-s-agent"] * (not arguments.sft),
-    ]
-
-    print(f"{harness.hardware()}; {arguments.threads} threads; median step after the first")
+def compare_with_trl(shapes: list[str], arguments: argparse.Namespace) -> None:
+    print("The median step after the first")
     if arguments.peer_blas:
         arguments.peer_blas = faster_blas(arguments.peer_python, arguments.peer_blas)
     harness.table(["Model", "Trainer", "Step", "Speed", "Peak memory", "Of TRL's"])
@@ -99,6 +89,30 @@ def main() -> None:
             }
             compare(shape, arguments.steps, sides)
     print("\n" + ", ".join(f"{name} {number}" for name, number in versions.items()))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peer-python", required=True, help="an interpreter that has TRL")
+    parser.add_argument("--shapes", nargs="+", help="unset means all but the tiny ones")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--peer-blas", help="a BLAS library for the peer, if it is the faster")
+    parser.add_argument("--no-lora", action="store_true", help="leave out the LoRA rows")
+    parser.add_argument("--sft", action="store_true", help="a supervised step, and not GRPO's")
+    parser.add_argument("--gsm8k", default="openai/gsm8k", help="a file or a hub id")
+    parser.add_argument("--baseline", type=Path, help="another checkout, after its `make build`")
+    arguments = parser.parse_args()
+    shapes = arguments.shapes or [
+        *("moe-s", "hybrid-s", "dense-135m"),
+        *["moe-s-agent", *real.WORKLOADS] * (not arguments.sft),
+    ]
+
+    print(f"{harness.hardware()}; {arguments.threads} threads")
+    if drawn := [shape for shape in shapes if shape not in real.WORKLOADS]:
+        compare_with_trl(drawn, arguments)
+    if released := [shape for shape in shapes if shape in real.WORKLOADS]:
+        real.compare_all(released, arguments)
 
 
 if __name__ == "__main__":

@@ -27,10 +27,11 @@ std::vector<AttentionTask> attention_tasks(std::span<const KeySpan> spans, int64
   // A completion takes its own tiles. Its prompt, which they also see, then finds them taken.
   std::vector<AttentionTask> sequences = whole_sequences(spans);
   std::vector<char> taken(tiles);
-  for (auto sequence = sequences.rbegin(); sequence != sequences.rend(); ++sequence) {
-    const auto own = std::span(taken).subspan(sequence->tiles.begin, sequence->tiles.size());
-    sequence->queries = std::ranges::count(own, 1) == 0;
-    if (sequence->queries) std::ranges::fill(own, 1);
+  for (int64_t i = std::ssize(sequences) - 1; i >= 0; --i) {
+    AttentionTask& sequence = sequences[i];
+    const auto own = std::span(taken).subspan(sequence.tiles.begin, sequence.tiles.size());
+    sequence.queries = std::ranges::count(own, 1) == 0;
+    if (sequence.queries) std::ranges::fill(own, 1);
   }
   const bool whole =
       std::ranges::count(sequences, true, &AttentionTask::queries) >= least_sequences;

@@ -45,10 +45,13 @@ void pack_pairs(View<float> from, int64_t outputs, int64_t inputs, View<float> p
   const View<float> pairs{scratch.floats(kTileCols * kStretch / 2), kStretch / 2};
   for (int64_t first = 0; first < inputs; first += kStretch) {
     const int64_t count = std::min(kStretch, inputs - first);
+    asm("" ::: "memory");  // here and below, since the same memory is used as two types
     for (int64_t r = 0; r < outputs; ++r) {
-      pairs.row(r)[(count - 1) / 2] = 0;
-      copy_floats(from.row(r) + first, count, reinterpret_cast<uint16_t*>(pairs.row(r)));
+      auto* halves = reinterpret_cast<uint16_t*>(pairs.row(r));
+      copy_floats(from.row(r) + first, count, halves);
+      if (count % 2 != 0) halves[count] = 0;
     }
+    asm("" ::: "memory");
     transpose(pairs, outputs, ceil_div(count, 2), panel.at(first / 2, 0));
   }
 }
