@@ -96,9 +96,12 @@ void Engine::load() {
   check_models_agree(all, model);
   check_arithmetics_agree(all, options.arithmetic);
   plan.limits = common_limits(all, *layout, plan.limits, plan.activations);
+  // Loading has the memory that the steps will have.
+  const int64_t room = plan.on_gpu ? free_memory() : std::max(plan.activations, plan.sampling);
+  const int threads =
+      loading_threads(model, threads_for(options, communicator->local_size()), room);
   agree(all, [&] {
-    store.emplace(device, model, weights_folder(), precision_of(options.dtype), trains,
-                  threads_for(options, communicator->local_size()),
+    store.emplace(device, model, weights_folder(), precision_of(options.dtype), trains, threads,
                   Placement{[&](ParameterId id) { return layout->owner(id) == rank; },
                             [&](ParameterId id) { return layout->keeps(rank, id); }});
   });

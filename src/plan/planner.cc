@@ -54,7 +54,6 @@ Planner::Planner(const Model& model, const Device& device, const Options& option
       limit_(options.max_memory.value_or(
           gpu_free_.value_or(resident_memory() + free_memory() / processes / 16 * 15))),
       stated_limit_(options.max_memory.has_value()) {
-  file_buffers_ = loading_host_bytes(model, threads_);
   // An adapter's tensor is read and written whole, and reordered in a second buffer.
   for (const StoredTensor& tensor : adapter_tensors(model)) {
     file_buffers_ = std::max(file_buffers_, 2 * element_count(tensor.shape) * kFloat);
@@ -79,11 +78,11 @@ int64_t Planner::reference_bytes(ParameterId id, const RankLayout& layout) const
   return round_up(p.size() * size_of(transfer_dtype(p, precision_)), Arena::kAlignment);
 }
 
-// Checking a checkpoint holds one trained parameter at a time in FP32, and loading a piece of any.
+// Checking a checkpoint holds one trained parameter at a time in FP32, and loading pieces of any.
 int64_t Planner::widest_parameter() const {
   int64_t widest = 0;
   for (const Parameter& p : model_.parameters()) {
-    widest = std::max(widest, p.trained ? p.size() * kFloat : loading_piece_bytes(p));
+    widest = std::max(widest, p.trained ? p.size() * kFloat : useful_loading_bytes(p, threads_));
   }
   return widest;
 }

@@ -19,6 +19,12 @@ int64_t rows_in_piece(const Parameter& parameter) {
          Packing::kRowStep;
 }
 
+// A thread has its piece, and may have the same again before it is quantised, with its codes.
+int64_t bytes_on_thread(const Parameter& parameter) {
+  const int64_t elements = std::min(rows_in_piece(parameter), parameter.rows) * parameter.cols;
+  return elements * size_of(DType::kFloat32) * 5 / 2;
+}
+
 // A piece hashes the leaves that begin in its rows, so it also reads the rest of the last one.
 int64_t rows_to_read(const Parameter& parameter, Range rows) {
   const int64_t end = std::min(round_up(rows.end * parameter.cols, kLeafSize), parameter.size());
@@ -111,17 +117,16 @@ std::vector<Digest> load_parameters(Device& device, const Model& model, const St
   return digests;
 }
 
-int64_t loading_piece_bytes(const Parameter& parameter) {
-  return std::min(rows_in_piece(parameter), parameter.rows) * parameter.cols *
-         size_of(DType::kFloat32);
+int64_t useful_loading_bytes(const Parameter& parameter, int64_t threads) {
+  return std::min(std::min(threads, kMostLoadingThreads) * bytes_on_thread(parameter),
+                  parameter.size() * size_of(DType::kFloat32));
 }
 
-// A thread has its piece, and may have the same again before it is quantised, with its codes.
-int64_t loading_host_bytes(const Model& model, int64_t threads) {
-  int64_t largest = 0;
+int loading_threads(const Model& model, int threads, int64_t host_bytes) {
+  int64_t largest = 1;
   for (const Parameter& parameter : model.parameters())
-    largest = std::max(largest, loading_piece_bytes(parameter));
-  return std::min(threads, kMostLoadingThreads) * largest * 5 / 2;
+    largest = std::max(largest, bytes_on_thread(parameter));
+  return static_cast<int>(std::clamp<int64_t>(host_bytes / largest, 1, threads));
 }
 
 }  // namespace zerodrift

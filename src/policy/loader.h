@@ -22,9 +22,10 @@ std::vector<Digest> load_parameters(Device& device, const Model& model, const St
                                     const TensorFiles& files, std::span<const LoadTarget> targets,
                                     int threads);
 
-// The FP32 bytes of a parameter's largest piece. A GPU holds one piece at a time.
-int64_t loading_piece_bytes(const Parameter& parameter);
-// What loading holds on the host.
-int64_t loading_host_bytes(const Model& model, int64_t threads);
+// What loading a parameter can put to use: a piece on each thread, but no more than the whole in
+// FP32.
+int64_t useful_loading_bytes(const Parameter& parameter, int64_t threads);
+// As many of `threads` as have room for their pieces in `host_bytes`, and at least one.
+int loading_threads(const Model& model, int threads, int64_t host_bytes);
 
 }  // namespace zerodrift
