@@ -51,11 +51,10 @@ class Side:
     def take_turn(self) -> None:
         start = time.perf_counter()
         self.process.send_signal(signal.SIGCONT)
-        ended, _, _ = select.select([self.process.stdout], [], [], TURN_SECONDS)
+        if select.select([self.process.stdout], [], [], TURN_SECONDS)[0]:
+            self.figures |= self.read_line()  # while it still runs, as the line may come in parts
         self.process.send_signal(signal.SIGSTOP)
         self.seconds += time.perf_counter() - start
-        if ended:
-            self.figures |= self.read_line()
 
     def close(self) -> None:
         self.process.send_signal(signal.SIGCONT)
