@@ -73,9 +73,9 @@ def get_peft_config(model_args: ModelConfig) -> SimpleNamespace | None:
 
 def get_quantization_config(model_args: ModelConfig) -> dict[str, Any] | None:
     """A `quantization_config` with the fields of `BitsAndBytesConfig`, if one is asked for."""
+    if model_args.load_in_8bit:
+        raise InputError("load_in_8bit is not supported. Use load_in_4bit.")
     if not model_args.load_in_4bit:
-        if model_args.load_in_8bit:
-            raise InputError("load_in_8bit is not supported. Use load_in_4bit.")
         return None
     return {
         "quant_method": "bitsandbytes",

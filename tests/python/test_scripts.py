@@ -180,6 +180,8 @@ def test_a_model_config_gives_adapters(model, prompt_rows, tmp_path):
     assert zerodrift.get_quantization_config(ModelConfig()) is None
     with pytest.raises(InputError, match="load_in_8bit"):
         zerodrift.get_quantization_config(ModelConfig(load_in_8bit=True))
+    with pytest.raises(InputError, match="load_in_8bit"):
+        zerodrift.get_quantization_config(ModelConfig(load_in_8bit=True, load_in_4bit=True))
     given = ModelConfig(use_peft=True, lora_r=2, lora_target_modules=["q_proj,", "v_proj"])
     adapters = zerodrift.get_peft_config(given)
     args = GRPOConfig(tmp_path, **SMALL_RUN)
