@@ -14,6 +14,10 @@ num_generations: 16
 max_prompt_length: 1664
 max_completion_length: 6528
 
+# Neighbouring groups share one partial gradient, so that ranks send far fewer. Choose about a
+# step's tokens divided by the learners, or a little more, so that each learner gets one pack.
+pack_tokens: 32768
+
 # Marin's maths verifier gives +1 or -1. A group's mean is subtracted from its rewards, so 2 or 0
 # gives the same advantages. For answers that are not numbers, use accuracy_reward.
 reward_funcs: [numeric]

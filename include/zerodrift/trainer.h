@@ -64,7 +64,8 @@ using TrainOutput = Outcome;
 
 // A GRPO or supervised run. It writes its logs, checkpoints and final/ under `output_dir`.
 // Under mpirun, every rank builds one and makes the same calls on it and on its policy. Rank 0
-// alone runs the callbacks and heeds the requests; results and errors reach all.
+// alone runs the callbacks; results and errors reach all. A stop that another rank requests takes
+// effect after the step, and only rank 0 can ask to finish or to save.
 class Trainer {
  public:
   // Plans the run's memory, and only then loads the model.

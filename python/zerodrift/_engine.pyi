@@ -240,6 +240,11 @@ class Trainer:
         """Under mpirun, all ranks call it; rank 0 runs `lead`, and all get its result as JSON."""
     def request_stop(self) -> None:
         """Makes `train` save and return promptly. An exception from `reward` is then dropped."""
+    def request_stop_for(self, signal: int) -> None:
+        """The same, from any rank. Rank 0 learns of it after the step, as `stop_signal`."""
+    @property
+    def stop_signal(self) -> int:
+        """0 unless a signal to another rank is stopping the run."""
     def request_finish(self) -> None:
         """The same, but the run counts as finished, and writes final/."""
     def request_save(self) -> None:
@@ -273,12 +278,14 @@ def plan(
     ranks: int = 1,
     observation_length: int | None = None,
     agent: bool = False,
+    assumed: Mapping[str, float] = ...,
 ) -> dict[str, Any]:
     """The memory plan, from config.json alone. For supervised training, give the longest row.
 
     Keys: `parameters`, `trained_parameters`, `expert_slices`, `peak_bytes`, `limit_bytes`, `fits`,
     `parts` (name to bytes; they add up to the peak) and `choices` (name to value), all of
-    `largest_rank`; and `rank_peak_bytes`.
+    `largest_rank`; and `rank_peak_bytes`. With several ranks, `step` is the estimate that
+    docs/evidence/traffic.md describes, under the flags of `plan` that `assumed` holds.
     """
 
 def verify(

@@ -52,6 +52,8 @@ class TrainingConfig:
     pack_tokens: int | None = ...
     fork_from: str | None = ...
     quantize_base: str | None = ...
+    rank_timeout: float = ...
+    cuda_aware_mpi: bool | None = ...
     prompt_column: str | None = ...
     answer_column: str | None = ...
     system_prompt: str | None = ...
@@ -265,6 +267,8 @@ class GRPOConfig(TrainingConfig):
         serve_port: int | None = ...,
         max_model_len: int | None = ...,
         quantize_base: str | None = ...,
+        rank_timeout: float = ...,
+        cuda_aware_mpi: bool | None = ...,
         prompt_column: str | None = ...,
         answer_column: str | None = ...,
         system_prompt: str | None = ...,
@@ -388,6 +392,8 @@ class SFTConfig(TrainingConfig):
         pack_tokens: int | None = ...,
         fork_from: str | None = ...,
         quantize_base: str | None = ...,
+        rank_timeout: float = ...,
+        cuda_aware_mpi: bool | None = ...,
         prompt_column: str | None = ...,
         answer_column: str | None = ...,
         system_prompt: str | None = ...,

@@ -1,11 +1,36 @@
+#include <cmath>
+
 #include "api/engine.h"
 #include "api/inspect.h"
 #include "sources/training_data.h"
 
 namespace zerodrift {
+namespace {
+
+Json describe_step(const StepEstimate& step, const StepAssumptions& assumed) {
+  Json traffic;
+  for (const auto& [kind, inside_hosts, between_hosts, seconds] : step.traffic) {
+    traffic[kind] = {{"bytes_inside_hosts", std::round(inside_hosts)},
+                     {"bytes_between_hosts", std::round(between_hosts)},
+                     {"seconds", seconds}};
+  }
+  return {{"assumed",
+           {{"step_tokens", step.tokens},
+            {"ranks_per_host", assumed.ranks_per_host},
+            {"host_gb_per_s", assumed.host_gb_per_s},
+            {"network_gb_per_s", assumed.network_gb_per_s},
+            {"tflops", assumed.tflops}}},
+          {"packs", step.packs},
+          {"traffic", traffic},
+          {"compute_seconds", step.compute_seconds},
+          {"seconds", step.seconds}};
+}
+
+}  // namespace
 
 Json describe_plan(const Path& model_folder, const Options& given, int64_t prompt_length,
-                   int64_t ranks, std::optional<int64_t> observation_length, bool agent) {
+                   int64_t ranks, std::optional<int64_t> observation_length, bool agent,
+                   const StepAssumptions& assumed) {
   const Options options = agent ? with_service(given) : given;
   if (ranks < 1 || ranks > 65536) fail("ranks is {}, but must be from 1 to 65536", ranks);
   const Engine engine(model_folder, options);
@@ -14,11 +39,15 @@ Json describe_plan(const Path& model_folder, const Options& given, int64_t promp
   const Workload work = agent ? agent_workload(options)
                               : training_workload(options, prompt_length, observation_length);
   MemoryPlan plan;
+  WorkLimits learners;  // of the one that recomputes most, which the others wait for
   int64_t largest = 0;
   Json peaks = Json::array();
   for (int64_t rank = 0; rank < ranks; ++rank) {
     const MemoryPlan own = engine.planner.training(options, work, layout, rank);
     peaks.push_back(own.peak());
+    if (rank == 0 || (layout.learns(rank) && own.limits.taped_layers < learners.taped_layers)) {
+      learners = own.limits;
+    }
     if (own.peak() > plan.peak()) std::tie(plan, largest) = std::pair(own, rank);
   }
   int64_t parameters = 0;
@@ -31,22 +60,27 @@ Json describe_plan(const Path& model_folder, const Options& given, int64_t promp
     slices += parameter.expert >= 0 ? 1 : 0;
   }
   const WorkLimits& limits = plan.limits;
-  return {{"parameters", parameters},
-          {"trained_parameters", trained},
-          {"expert_slices", slices},
-          {"peak_bytes", plan.peak()},
-          {"largest_rank", largest},
-          {"rank_peak_bytes", peaks},
-          {"tensor_bytes", plan.tensor_peak},
-          {"limit_bytes", plan.limit},
-          {"fits", plan.fits()},
-          {"parts", plan.parts},
-          {"choices",
-           {{"micro_batch_tokens", limits.chunk_rows},
-            {"recomputed_layers", engine.model.layers() - limits.taped_layers},
-            {"head_chunk_tokens", limits.head_rows},
-            {"max_running_sequences", limits.running_sequences},
-            {"kv_cache_tokens", limits.kv_pages * kPageSize}}}};
+  Json described = {{"parameters", parameters},
+                    {"trained_parameters", trained},
+                    {"expert_slices", slices},
+                    {"peak_bytes", plan.peak()},
+                    {"largest_rank", largest},
+                    {"rank_peak_bytes", peaks},
+                    {"tensor_bytes", plan.tensor_peak},
+                    {"limit_bytes", plan.limit},
+                    {"fits", plan.fits()},
+                    {"parts", plan.parts},
+                    {"choices",
+                     {{"micro_batch_tokens", limits.chunk_rows},
+                      {"recomputed_layers", engine.model.layers() - limits.taped_layers},
+                      {"head_chunk_tokens", limits.head_rows},
+                      {"max_running_sequences", limits.running_sequences},
+                      {"kv_cache_tokens", limits.kv_pages * kPageSize}}}};
+  if (ranks > 1) {
+    described["step"] = describe_step(
+        estimate_step(engine.model, options, layout, work, learners, assumed), assumed);
+  }
+  return described;
 }
 
 }  // namespace zerodrift

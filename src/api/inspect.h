@@ -7,13 +7,14 @@
 #include <string>
 
 #include "io/json.h"
+#include "plan/step_estimate.h"
 #include "zerodrift/options.h"
 
 namespace zerodrift {
 
 Json describe_plan(const Path& model_folder, const Options& given, int64_t prompt_length,
                    int64_t ranks = 1, std::optional<int64_t> observation_length = {},
-                   bool agent = false);
+                   bool agent = false, const StepAssumptions& assumed = {});
 
 struct Replay {
   Path run_folder;

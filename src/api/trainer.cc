@@ -41,6 +41,7 @@ struct Trainer::State {
     agree(all, [&] {
       engine = std::make_shared<Policy::State>(
           model_folder, dataset.agent ? with_service(options) : options, ranks);
+      ranks->set_timeout(options.rank_timeout);
       check_and_plan();
     });
     engine->load();
@@ -69,6 +70,10 @@ struct Trainer::State {
     const StandardFloatMode mode;
     const std::unique_lock lock(running, std::try_to_lock);
     if (!lock) fail("this trainer is already running");
+    const std::shared_ptr<void> afterwards(nullptr, [this](void*) {
+      engine->stop.clear();
+      finish_requested = false;
+    });
     return engine->executor->together("train", [&] { return lead(callbacks, checkpoint); });
   }
 
@@ -78,10 +83,6 @@ struct Trainer::State {
     if (has_run && !checkpoint) fail("this trainer has already run; resume it, or build a new one");
     if (!has_run) initial_digest = engine->store->digest().hex();
     Executor& executor = *engine->executor;
-    const std::shared_ptr<void> afterwards(nullptr, [this](void*) {
-      engine->stop.clear();
-      finish_requested = false;
-    });
     Outcome outcome;
     try {
       executor.begin_run(!has_run, callbacks.on_notice);
@@ -183,6 +184,10 @@ Outcome Trainer::resume(const Callbacks& callbacks, const std::filesystem::path&
 }
 
 std::string Trainer::together(const std::function<std::string()>& lead) {
+  // What was asked of another rank holds for this call only. Rank 0's calls may nest.
+  const std::shared_ptr<void> afterwards(nullptr, [engine = state_->engine](void*) {
+    if (engine->communicator->rank() != 0) engine->stop.clear();
+  });
   return state_->engine->executor->together("together", lead);
 }
 

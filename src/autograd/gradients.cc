@@ -69,6 +69,16 @@ WeightGradient Gradients::plan(const GradientTerm& term, std::vector<Copy>& wait
 }
 
 void Gradients::accumulate(std::span<const GradientTerm> terms) {
+  regroup(terms, [this](std::span<const GradientTerm> part) { add_to_totals(part); });
+}
+
+void Gradients::regroup(std::span<const GradientTerm> terms, const WholeChains::Sum& sum) {
+  std::vector<GradientTerm> trained(terms.begin(), terms.end());
+  std::erase_if(trained, [&](const GradientTerm& term) { return !trains(term.weight); });
+  whole_chains_.add(trained, sum);
+}
+
+void Gradients::add_to_totals(std::span<const GradientTerm> terms) {
   std::vector<WeightGradient> sums;
   std::vector<Copy> waiting;
   for (const GradientTerm& term : terms) {
@@ -86,7 +96,7 @@ void Gradients::accumulate_rows(ParameterId table, int32_t /*pack*/, const Tenso
 }
 
 void Gradients::finish() {
-  ZD_CHECK(open_.empty());
+  ZD_CHECK(open_.empty() && whole_chains_.empty());
   if (!tied_lookups_) return;
   device_.add(totals_[tied_], 1, tied_lookups_, totals_[tied_], Precision::kFloat32);
   device_.clear(tied_lookups_);
@@ -94,6 +104,7 @@ void Gradients::finish() {
 
 void Gradients::clear() {
   open_.clear();
+  whole_chains_.clear();
   for (const Tensor& total : totals_) device_.clear(total);
   device_.clear(tied_lookups_);
 }

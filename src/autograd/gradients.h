@@ -5,26 +5,9 @@
 #include <span>
 #include <vector>
 
-#include "autograd/parameters.h"
-#include "kernels/device.h"
+#include "autograd/whole_chains.h"
 
 namespace zerodrift {
-
-// Consecutive rows of one pack: one prompt group, or with pack_tokens several. A pack's runs arrive
-// last first, so the one with its first row closes it.
-struct RowRun {
-  Range rows;
-  bool closes_pack = true;
-  int32_t pack = 0;  // the index in the update of its first group
-};
-
-// A weight's gradient gains dy^T x over these runs, in their order.
-struct GradientTerm {
-  ParameterId weight = kNoParameter;
-  Tensor dy;  // absent for a vector, which gains the column sums of x
-  Tensor x;
-  std::span<const RowRun> runs;
-};
 
 // The gradient of one update: the left fold of one partial per pack. A partial sums its
 // pack's rows from last to first, in chains counted from the last, so how the rows are cut into
@@ -68,6 +51,10 @@ class Gradients {
   // for the next call go into `waiting`, to be copied once `sum` has run.
   void cut_chains(const RowRun& run, OpenPack& pack, WeightGradient& sum,
                   std::vector<Copy>& waiting) const;
+  // These two are accumulate(): the first regroups the rows, and passes them to the second.
+  void regroup(std::span<const GradientTerm> terms, const WholeChains::Sum& sum);
+  void add_to_totals(std::span<const GradientTerm> terms);
+  bool holds_rows(ParameterId weight) const { return whole_chains_.holds(weight); }
   Device& device() const { return device_; }
 
  private:
@@ -76,6 +63,7 @@ class Gradients {
   Device& device_;
   std::vector<bool> trained_;
   std::vector<Tensor> totals_;
+  WholeChains whole_chains_{device_};
   std::map<ParameterId, OpenPack> open_;
   // The lookups of a tied embedding fold apart from the head, or micro-batches would interleave
   // the two differently.

@@ -10,6 +10,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "api/engine.h"
 #include "api/inspect.h"
 #include "base/progress.h"
 #include "base/text.h"
@@ -254,14 +255,28 @@ void bind_trainer(nb::module_& module) {
            "end_with_best"_a = true)
       .def("together", &together, "lead"_a)
       .def("request_stop", &Trainer::request_stop)
+      .def(
+          "request_stop_for",
+          [](Trainer& trainer, int signal) { Engine::of(trainer.policy()).stop.request(signal); },
+          "signal"_a)
+      .def_prop_ro(
+          "stop_signal",
+          [](const Trainer& trainer) { return Engine::of(trainer.policy()).stop.signal(); })
       .def("request_finish", &Trainer::request_finish)
       .def("request_save", &Trainer::request_save);
 }
 
 nb::object plan(const Path& folder, nb::handle mapping, int64_t prompt_length, int64_t ranks,
-                std::optional<int64_t> observation_length, bool agent) {
-  nb::object described = to_python(
-      describe_plan(folder, to_options(mapping), prompt_length, ranks, observation_length, agent));
+                std::optional<int64_t> observation_length, bool agent, nb::handle mapping_assumed) {
+  const Json given = to_json(mapping_assumed);
+  StepAssumptions assumed;
+  if (given.contains("step_tokens")) assumed.step_tokens = given["step_tokens"].get<int64_t>();
+  assumed.ranks_per_host = given.value("ranks_per_host", assumed.ranks_per_host);
+  assumed.host_gb_per_s = given.value("host_gb_per_s", assumed.host_gb_per_s);
+  assumed.network_gb_per_s = given.value("network_gb_per_s", assumed.network_gb_per_s);
+  assumed.tflops = given.value("tflops", assumed.tflops);
+  nb::object described = to_python(describe_plan(folder, to_options(mapping), prompt_length, ranks,
+                                                 observation_length, agent, assumed));
   // The parts come as pairs, to keep their order.
   described["parts"] = nb::module_::import_("builtins").attr("dict")(described["parts"]);
   return described;
@@ -319,7 +334,7 @@ NB_MODULE(_engine, module) {
   module.def("is_untrained_token", &is_untrained_token, "model_folder"_a, "token"_a,
              nb::call_guard<nb::gil_scoped_release>());
   module.def("plan", &plan, "model_folder"_a, "options"_a, "prompt_length"_a, "ranks"_a = 1,
-             "observation_length"_a = nb::none(), "agent"_a = false);
+             "observation_length"_a = nb::none(), "agent"_a = false, "assumed"_a = nb::dict());
   module.def("activities", &activities);
   module.def("launched_rank", &launched_rank);
   module.def("launched_ranks", &launched_ranks);

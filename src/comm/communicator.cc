@@ -29,10 +29,10 @@ class SingleProcess : public Communicator {
   int rank() const override { return 0; }
   int size() const override { return 1; }
   int local_size() const override { return 1; }
-  void exchange(std::span<const Message> sends, std::span<const Message> receives) override {
+  void exchange(Channel /*channel*/, std::span<const Message> sends,
+                std::span<const Message> receives) override {
     ZD_CHECK(sends.empty() && receives.empty());
   }
-  Communicator& side_channel() override { return *this; }
   [[noreturn]] void abort(const std::string& reason) override { throw RunError(reason); }
 };
 

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <span>
 #include <string>
@@ -10,6 +12,13 @@ namespace zerodrift {
 struct Message {
   int peer = 0;
   std::span<std::byte> bytes;
+};
+
+// Messages on one channel pass independently of those on another, so each can have its own thread.
+enum class Channel : uint8_t {
+  kMain,
+  kTurns,     // of episodes; several threads may use it at once, each with a peer of its own
+  kPrefetch,  // the next stage's weights
 };
 
 // Moves bytes between the ranks of a job. It never adds: every sum is ours, in our order.
@@ -23,15 +32,22 @@ class Communicator {
   virtual int local_size() const = 0;
 
   // Returns when all are done. Between two ranks, messages arrive in the order sent, and both know
-  // their sizes. None is addressed to the rank itself.
-  virtual void exchange(std::span<const Message> sends, std::span<const Message> receives) = 0;
+  // their sizes. None is addressed to the rank itself. The engine calls this only through
+  // checked_exchange().
+  virtual void exchange(Channel channel, std::span<const Message> sends,
+                        std::span<const Message> receives) = 0;
 
-  // The same ranks, for messages that pass independently of this one's. Several threads may use it
-  // at once, each with a peer of its own.
-  virtual Communicator& side_channel() = 0;
+  // Whether the MPI library says that a message's bytes may be in a GPU's memory.
+  virtual bool is_cuda_aware() const { return false; }
+
+  // From now on, the job ends if a rank shows no sign of life for this long.
+  virtual void set_timeout(double /*seconds*/) {}
 
   // Ends the whole job, for a failure that leaves other ranks waiting.
   [[noreturn]] virtual void abort(const std::string& reason) = 0;
+
+  // What this rank has sent again, because it arrived damaged.
+  std::atomic<int64_t> repeated_bytes = 0;
 };
 
 // The job that this process was launched into by mpirun or srun, or single_process(). MPI is

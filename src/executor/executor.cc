@@ -1,7 +1,7 @@
-// Sampling, scoring and gradients. executor_weights.cc has all that changes the weights.
+// Sampling, scoring and gradients. executor_weights.cc has all that changes the weights,
+// executor_files.cc the checkpoints, and executor_reports.cc what ranks tell after a step.
 #include "executor/executor.h"
 
-#include <chrono>
 #include <utility>
 
 #include "executor/episode_start.h"
@@ -127,6 +127,8 @@ std::vector<GroupScores> Executor::score(const rpc::Score& request) {
 
 void Executor::begin_run(bool new_reference, std::function<void(const std::string&)> on_notice) {
   on_notice_ = std::move(on_notice);
+  unpacked_.reset();
+  if (learners().size() > 1 && !context_.options.pack_tokens) unpacked_.emplace(Unpacked());
   workers_.call(learners(), rpc::BeginRun{new_reference});
 }
 
@@ -142,45 +144,18 @@ void Executor::sync_reference() {
 
 BackwardResult Executor::forward_backward(TrainingBatch batch) {
   check_master_is_live();
+  if (unpacked_) {
+    unpacked_ = {std::ssize(batch.groups)};
+    for (const TrajectoryGroup& group : batch.groups) {
+      unpacked_->rows += MicroBatch::rows_of(group, true);
+    }
+  }
   const rpc::Learn request{std::move(batch)};
   auto replies = workers_.call(learners(), request);
   LearnerOutput all;
   for (rpc::Learn::Reply& reply : replies) all.merge(std::move(reply.output));
   const auto loss = make_loss(context_.options, context_.model().spec(), request.batch);
   return measure_update(*loss, replies[0].version, std::move(all));
-}
-
-void Executor::check_shared_folder(const Path& folder) {
-  if (learners().size() == 1) return;
-  // The name is new each time, so that no network file system answers from a cache.
-  const Path token =
-      std::filesystem::absolute(folder) /
-      fmt::format(".reach-{}", std::chrono::system_clock::now().time_since_epoch().count());
-  write_file(token, "");
-  const std::vector<int> found = workers_.call(learners(), rpc::FindFile{token.string()});
-  std::filesystem::remove(token);
-  for (size_t rank = 0; rank < found.size(); ++rank) {
-    if (found[rank] != 0) continue;
-    fail(
-        "rank {} does not see the output_dir {} as rank 0 does; every learner writes a part of "
-        "each checkpoint, so it must be on a shared file system",
-        rank, token.parent_path().string());
-  }
-}
-
-void Executor::write_moments(const Path& folder) {
-  context_.policy.check_published();
-  TensorIndex index;
-  const rpc::WriteMoments request{std::filesystem::absolute(folder).string()};
-  for (const TensorIndex& part : workers_.call(learners(), request)) {
-    index.insert(index.end(), part.begin(), part.end());
-  }
-  if (!context_.alone()) write_tensor_index(folder, kMomentsName, index);
-}
-
-void Executor::read_moments(const Path& folder, bool with_reference) {
-  workers_.call(learners(),
-                rpc::ReadMoments{std::filesystem::absolute(folder).string(), with_reference});
 }
 
 }  // namespace zerodrift

@@ -76,8 +76,10 @@ class Executor {
 
   // Throws InputError unless all who write checkpoints see this folder.
   void check_shared_folder(const Path& folder);
-  // A reference that moves is stored with the moments.
-  void write_moments(const Path& folder);
+  // These two write a checkpoint's files, and return the digests of any that they have hashed.
+  // The first saves the live version in FP32; a reference that moves is stored with the moments.
+  std::vector<FileDigest> write_weights(const Path& folder);
+  std::vector<FileDigest> write_moments(const Path& folder);
   void read_moments(const Path& folder, bool with_reference = true);
   // Goes back or forward to a saved version. Throws InputError, and changes nothing, if the weights
   // in `folder` do not have this digest.
@@ -104,12 +106,22 @@ class Executor {
                     const char* if_unfinished);
   int64_t stage_and_verify(int64_t version);
   void measure_traffic(Metrics& metrics);
+  void advise_packs(const Metrics& metrics);
+  // Takes over a request to stop that was made on another rank.
+  void poll_stops();
+  void notice(const std::string& text) const;
 
   WorkerContext context_;
   PreparedUpdate pending_;  // the local worker's; guarded by the policy's lock
   WorkerGroup workers_;
   std::atomic<bool> ranks_in_episodes_ = false;
   std::function<void(const std::string&)> on_notice_;
+  // The last batch, while the run has yet to be told what pack_tokens would save.
+  struct Unpacked {
+    int64_t groups = 0;
+    int64_t rows = 0;
+  };
+  std::optional<Unpacked> unpacked_;
   std::optional<Service> service_;
 };
 

@@ -10,6 +10,7 @@
 namespace zerodrift {
 namespace {
 
+constexpr int kMostPublications = 3;
 constexpr const char* kAhead = "the learners are ahead of the last version that was published";
 constexpr const char* kPartlyRead =
     "a checkpoint was only partly read; resume again, or build a new trainer";
@@ -54,21 +55,27 @@ void Executor::verify_loaded_weights() {
   });
 }
 
+// The owners still hold the new weights, so a publication that fails its check is sent again.
 int64_t Executor::stage_and_verify(int64_t version) {
-  std::vector<Claims> installed;
-  Claims sent_narrow;
-  for (rpc::StageVersion::Reply& reply : workers_.call(everyone(), rpc::StageVersion{})) {
-    installed.push_back(std::move(reply.installed));
-    sent_narrow.insert(sent_narrow.end(), reply.sent_narrow.begin(), reply.sent_narrow.end());
-  }
-  try {
-    return context_.policy.with_master([&](const MasterWeights& master) {
-      return verify_claims(installed, context_.layout, context_.model().parameters(), master,
-                           sent_narrow);
-    });
-  } catch (const RunError& error) {
-    fail<RunError>("version {} was not published, and version {} still serves: {}", version,
-                   context_.policy.version(), error.what());
+  for (int attempt = 1;; ++attempt) {
+    std::vector<Claims> installed;
+    Claims sent_narrow;
+    for (rpc::StageVersion::Reply& reply : workers_.call(everyone(), rpc::StageVersion{})) {
+      installed.push_back(std::move(reply.installed));
+      sent_narrow.insert(sent_narrow.end(), reply.sent_narrow.begin(), reply.sent_narrow.end());
+    }
+    try {
+      return context_.policy.with_master([&](const MasterWeights& master) {
+        return verify_claims(installed, context_.layout, context_.model().parameters(), master,
+                             sent_narrow);
+      });
+    } catch (const RunError& error) {
+      if (attempt == kMostPublications) {
+        fail<RunError>("version {} was not published in {} tries, and version {} still serves: {}",
+                       version, attempt, context_.policy.version(), error.what());
+      }
+      notice(fmt::format("Version {} is sent again, since {}.", version, error.what()));
+    }
   }
 }
 
@@ -113,18 +120,6 @@ double Executor::norm(const std::vector<std::vector<double>>& replies, const cha
   }
 }
 
-void Executor::measure_traffic(Metrics& metrics) {
-  for (const auto& sent : workers_.call(everyone(), rpc::CountTraffic{})) {
-    for (const auto& [name, bytes] : {std::pair("weights", sent.weights),
-                                      {"gradients", sent.gradients},
-                                      {"tokens", sent.tokens},
-                                      {"publication", sent.publication}}) {
-      metrics.declare(fmt::format("bytes_sent/{}", name), Fold::kSum)
-          .add(static_cast<double>(bytes));
-    }
-  }
-}
-
 Digest Executor::commit(const Commit& commit, Metrics& metrics) {
   Published published;
   context_.policy.as_update(commit.version, [&] {
@@ -141,6 +136,8 @@ Digest Executor::commit(const Commit& commit, Metrics& metrics) {
     metrics.set("publication/slices_verified", static_cast<double>(published.slices_verified));
     metrics.set("publication/time", published.seconds);
     measure_traffic(metrics);
+    advise_packs(metrics);
+    poll_stops();
   }
   return published.digest;
 }
@@ -178,10 +175,8 @@ void Executor::restore(const Path& folder, int64_t version, const std::string& d
   const Published published = publish(version, changed, kPartlyRead);
   if (context_.alone()) return;
   workers_.call(everyone(), rpc::CountTraffic{});  // it is no step's traffic
-  if (on_notice_) {
-    on_notice_(fmt::format("Version {} is published again, with {} expert slices verified.",
-                           version, published.slices_verified));
-  }
+  notice(fmt::format("Version {} is published again, with {} expert slices verified.", version,
+                     published.slices_verified));
 }
 
 }  // namespace zerodrift

@@ -1,129 +1,112 @@
 #include "executor/expert_all_to_all.h"
 
-#include "plan/rank_layout.h"
+#include <utility>
 
 namespace zerodrift {
-namespace {
 
-// What one rank sends to one expert.
-struct Load {
-  int32_t rows = 0;
-  bool in_pack = false;  // the sender is learning from a pack, and these are its next rows
-  bool closes_pack = false;
-  int32_t pack = 0;
-};
+ExpertAllToAll::ExpertAllToAll(const WorkerContext& context, Range ranks)
+    : ranks_(context.communicator, ranks),
+      transport_(context.transport()),
+      device_(context.device()),
+      active_experts_(context.model().spec().active_experts()) {}
 
-}  // namespace
+void ExpertAllToAll::set_limits(const WorkLimits& limits) {
+  capacity_ = kChunksPerExpertRound * limits.chunk_rows * active_experts_;
+}
 
-// One layer's exchange. Each direction is the other's backward pass. Rows arrive by sender and then
-// by expert, and are worked on by expert and then by sender.
-class ExpertAllToAll::Exchange {
- public:
-  Exchange(ExpertAllToAll& owner, const std::vector<Segment>& sorted) : owner_(owner) {
-    const ProcessGroup& team = owner.ranks_;
-    const auto experts_at = [&](int64_t position) {
-      return RankLayout::experts_of(position, team.size(), std::ssize(sorted));
-    };
-    std::vector<Bytes> outgoing;
-    for (int64_t peer = 0; peer < team.size(); ++peer) {
-      const Range experts = experts_at(peer);
-      std::vector<Load> loads;
-      for (const Segment& segment : std::span(sorted).subspan(experts.begin, experts.size())) {
-        ZD_CHECK(segment.runs.size() <= 1);
-        const RowRun run = segment.runs.empty() ? RowRun() : segment.runs.front();
-        loads.push_back({static_cast<int32_t>(segment.rows.size()), !segment.runs.empty(),
-                         run.closes_pack, run.pack});
-      }
-      outgoing.push_back(encode(loads));
-      sent_.push_back({sorted[experts.begin].rows.begin, sorted[experts.end - 1].rows.end});
-    }
-
-    std::vector<std::vector<Load>> loads;
-    std::vector<int64_t> next;  // by sender, its next row among those that arrive
-    for (const Bytes& bytes : team.all_to_all(std::move(outgoing))) {
-      Range rows = received_.empty() ? Range() : Range{received_.back().end, received_.back().end};
-      for (const Load& load : loads.emplace_back(decode<std::vector<Load>>(bytes)))
-        rows.end += load.rows;
-      received_.push_back(rows);
-      next.push_back(rows.begin);
-    }
-
-    working_row_.resize(received_.back().end);
-    std::vector<Segment> own;
-    const Range experts = experts_at(team.position());
-    for (int64_t e = 0; e < experts.size(); ++e) {
-      Segment segment{static_cast<int32_t>(experts.begin + e),
-                      {std::ssize(arrival_row_), std::ssize(arrival_row_)}};
-      for (int64_t peer = 0; peer < team.size(); ++peer) {
-        const Load load = loads[peer][e];
-        if (load.in_pack) {
-          segment.runs.push_back(
-              {Range{0, load.rows}.shifted(segment.rows.size()), load.closes_pack, load.pack});
-        }
-        for (int32_t i = 0; i < load.rows; ++i) {
-          working_row_[next[peer]] = static_cast<int32_t>(segment.rows.end++);
-          arrival_row_.push_back(static_cast<int32_t>(next[peer]++));
-        }
-      }
-      own.push_back(std::move(segment));
-    }
-    segments = std::make_shared<const std::vector<Segment>>(std::move(own));
+std::vector<ExpertRound> ExpertAllToAll::agree_on_rounds(const std::vector<Segment>& sorted) const {
+  const std::vector<RowRun>& runs = sorted.front().runs;
+  ZD_CHECK(runs.size() <= 1 && capacity_ > 0);
+  const RowRun run = runs.empty() ? RowRun() : runs.front();
+  ExpertLoad own{{}, capacity_, !runs.empty(), run.closes_pack, run.pack};
+  for (const Segment& one : sorted) own.rows.push_back(static_cast<int32_t>(one.rows.size()));
+  std::vector<ExpertLoad> loads;
+  for (const Bytes& bytes : ranks_.all_gather(encode(own))) {
+    loads.push_back(decode<ExpertLoad>(bytes));
   }
+  return plan_expert_rounds(loads, ranks_.position());
+}
 
-  // Rows travel as `dtype`, which must lose nothing.
-  Tensor to_experts(const Tensor& sorted, DType dtype) const {
-    return gathered(move(sorted, sent_, received_, dtype), arrival_row_);
+Tensor ExpertAllToAll::gathered(const Tensor& source, Indices rows) const {
+  Tensor result = device_.empty_like(source);
+  device_.combine({source, rows}, result, Precision::kFloat32);
+  return result;
+}
+
+void ExpertAllToAll::transfer(const Tensor& source, std::span<const Range> from,
+                              const Tensor& target, std::span<const Range> to) {
+  std::vector<TensorMessage> sends;
+  std::vector<TensorMessage> receives;
+  for (int64_t peer = 0; peer < ranks_.size(); ++peer) {
+    sends.push_back({ranks_.rank_at(peer), source.slice(from[peer])});
+    receives.push_back({ranks_.rank_at(peer), target.slice(to[peer])});
   }
-  Tensor from_experts(const Tensor& worked, DType dtype) const {
-    return move(gathered(worked, working_row_), received_, sent_, dtype);
+  transport_.exchange(sends, receives);
+}
+
+Tensor ExpertAllToAll::to_experts(const ExpertRound& round, const Tensor& sorted) {
+  Tensor arrived = device_.empty(round.received.back().end, sorted.cols(), sorted.dtype());
+  transfer(sorted, round.sent, arrived, round.received);
+  arrived = device_.cast(arrived, DType::kFloat32);
+  return gathered(arrived, round.arrival_row);
+}
+
+void ExpertAllToAll::from_experts(const ExpertRound& round, Tensor worked, const Tensor& sorted) {
+  worked = gathered(worked, round.working_row);
+  worked = device_.cast(worked, sorted.dtype());
+  transfer(worked, round.received, sorted, round.sent);
+}
+
+// Activations travel in the type that they are rounded to, which loses nothing.
+Tensor ExpertAllToAll::run_round(Pass pass, const Experts& experts, const ExpertRound& round,
+                                 const Var& sorted, Trace* trace) {
+  pass.segments = round.segments;
+  pass.tape = trace != nullptr ? &trace->tape : nullptr;
+  Tensor rows = to_experts(round, device_.cast(sorted.value, dtype_for(sorted.precision)));
+  const Var x = pass.track(std::move(rows), sorted.precision);
+  const Var y = experts(pass, x);
+  ZD_CHECK(y.precision == pass.precision);
+  if (trace != nullptr) {
+    trace->input = x.gradient;
+    trace->output = y.gradient;
   }
-
-  Segments segments;  // of the rows that arrive here
-
- private:
-  Tensor gathered(const Tensor& source, Indices rows) const {
-    Tensor result = owner_.device_.empty_like(source);
-    owner_.device_.combine({source, rows}, result, Precision::kFloat32);
-    return result;
-  }
-
-  Tensor move(Tensor source, std::span<const Range> from, std::span<const Range> to,
-              DType dtype) const {
-    source = owner_.device_.cast(source, dtype);
-    const Tensor target = owner_.device_.empty(to.back().end, source.cols(), dtype);
-    std::vector<TensorMessage> sends;
-    std::vector<TensorMessage> receives;
-    for (int64_t peer = 0; peer < owner_.ranks_.size(); ++peer) {
-      sends.push_back({owner_.ranks_.rank_at(peer), source.slice(from[peer])});
-      receives.push_back({owner_.ranks_.rank_at(peer), target.slice(to[peer])});
-    }
-    owner_.transport_.exchange(sends, receives);
-    return owner_.device_.cast(target, DType::kFloat32);
-  }
-
-  ExpertAllToAll& owner_;
-  std::vector<Range> sent_;  // by peer
-  std::vector<Range> received_;
-  std::vector<int32_t> arrival_row_;  // by working row
-  std::vector<int32_t> working_row_;  // by arrival row
-};
+  return y.value;
+}
 
 Var ExpertAllToAll::apply(const Pass& by_expert, const Var& sorted, const Experts& experts) {
-  const auto exchange = std::make_shared<const Exchange>(*this, *by_expert.segments);
-  using Direction = Tensor (Exchange::*)(const Tensor&, DType) const;
-  // Activations travel in the type that they are rounded to, and gradients in FP32.
-  const auto travel = [&](const Var& x, Direction forward, Direction backward) {
-    Var y = by_expert.track((*exchange.*forward)(x.value, dtype_for(x.precision)), x.precision);
-    by_expert.on_backward(y,
-                          [exchange, backward, slot = x.gradient](const Pass& p, const Tensor& dy) {
-                            p.add_gradient(slot, (*exchange.*backward)(dy, DType::kFloat32));
-                          });
-    return y;
-  };
-  Pass here = by_expert;
-  here.segments = exchange->segments;
-  const Var worked = experts(here, travel(sorted, &Exchange::to_experts, &Exchange::from_experts));
-  return travel(worked, &Exchange::from_experts, &Exchange::to_experts);
+  std::vector<ExpertRound> rounds = agree_on_rounds(*by_expert.segments);
+  const auto first = by_expert.tape != nullptr
+                         ? std::make_shared<Trace>(Trace{Tape(by_expert.tape->saved_dtype())})
+                         : nullptr;
+  const Tensor results =
+      device_.empty(sorted.value.rows(), sorted.value.cols(), dtype_for(by_expert.precision));
+  // Round 0 goes forward last and backward first, so its tape is never held beside another round.
+  for (int64_t i = std::ssize(rounds) - 1; i >= 0; --i) {
+    Trace* trace = i == 0 ? first.get() : nullptr;
+    from_experts(rounds[i], run_round(by_expert, experts, rounds[i], sorted, trace), results);
+  }
+  Var y = by_expert.track(device_.cast(results, DType::kFloat32));
+  if (!first) return y;
+
+  const Saved saved = rounds.size() > 1 ? by_expert.save_or_recompute(sorted) : nullptr;
+  by_expert.on_backward(
+      y, [this, experts, first, saved, rounds = std::move(rounds), precision = sorted.precision,
+          slot = sorted.gradient](const Pass& pass, const Tensor& dy) {
+        Tensor dx = device_.empty_like(dy);
+        const auto go_back = [&](const ExpertRound& round, Trace& trace) {
+          *trace.output = to_experts(round, dy);
+          trace.tape.backward();
+          from_experts(round, Pass::take(trace.input), dx);
+        };
+        go_back(rounds[0], *first);
+        for (const ExpertRound& round : std::span(rounds).subspan(1)) {
+          Trace again{Tape()};
+          run_round(pass, experts, round, {saved(), precision}, &again);
+          go_back(round, again);
+        }
+        pass.add_gradient(slot, std::move(dx));
+      });
+  return y;
 }
 
 }  // namespace zerodrift

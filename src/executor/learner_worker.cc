@@ -11,12 +11,11 @@ LearnerWorker::LearnerWorker(const WorkerContext& context, PreparedUpdate& pendi
     : context_(context),
       pending_(pending),
       preemption_(preemption),
-      weight_transport_(context.communicator, context.device()),
-      gradient_transport_(context.communicator, context.device()) {
+      weight_transport_(context.transport(Channel::kPrefetch)),
+      gradient_transport_(context.transport()) {
   const RankLayout& layout = context.layout;
   if (layout.learns(context.rank()) && layout.learner_parallel() > 1) {
-    learner_experts_.emplace(context.communicator, context.device(),
-                             layout.learner_team(context.rank()));
+    learner_experts_.emplace(context, layout.learner_team(context.rank()));
   }
 }
 
@@ -89,13 +88,14 @@ std::vector<MicroBatchPlan> LearnerWorker::own_share(std::span<const MicroBatchP
 
 Runtime LearnerWorker::runtime(StageWeights& weights, const WorkLimits& limits,
                                const StopFlag* stop) {
+  if (learner_experts_) learner_experts_->set_limits(limits);
   return {context_.device(),
           context_.model(),
           weights.snapshot(),
           limits,
           stop,
           learner_experts_ ? &*learner_experts_ : nullptr,
-          [&weights](int64_t stage) { weights.gather(stage); },
+          std::bind_front(&StageWeights::enter, &weights),
           &preemption_};
 }
 
@@ -108,9 +108,12 @@ LearnerOutput LearnerWorker::handle(const rpc::Score& message) {
   const WorkLimits limits = own_limits(admission.limits);
   StageWeights weights(context_, weight_transport_,
                        message.under_reference ? &reference_.value() : nullptr);
+  // Among ranks, scoring by packs gathers the weights once for each.
+  const int64_t pack_tokens = context_.alone() ? 1 : context_.options.pack_tokens.value_or(1);
+  const auto share =
+      own_share(plan_scoring(message.groups, limits, pack_tokens), message.groups, limits);
   return score(runtime(weights, limits, message.outside ? nullptr : context_.stop_flag()),
-               message.filter, message.groups,
-               own_share(plan_scoring(message.groups, limits), message.groups, limits));
+               message.filter, message.groups, share);
 }
 
 rpc::Learn::Reply LearnerWorker::handle(const rpc::Learn& message) {
@@ -151,10 +154,10 @@ std::vector<NamedTensor> LearnerWorker::saved_state() const {
   return state;
 }
 
-TensorIndex LearnerWorker::handle(const rpc::WriteMoments& message) {
-  return write_optimizer_files(context_.device(), message.folder,
-                               context_.alone() ? std::nullopt : std::optional(context_.rank()),
-                               saved_state());
+WrittenFiles LearnerWorker::handle(const rpc::WriteMoments& message) {
+  const std::optional<int> rank = context_.alone() ? std::nullopt : std::optional(context_.rank());
+  return with_digests(message.folder, write_optimizer_files(context_.device(), message.folder, rank,
+                                                            saved_state()));
 }
 
 rpc::Done LearnerWorker::handle(const rpc::ReadMoments& message) {

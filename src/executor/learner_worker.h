@@ -25,7 +25,7 @@ class LearnerWorker {
   rpc::Learn::Reply handle(const rpc::Learn& message);
   std::vector<double> handle(const rpc::MeasureGradient& message);
   std::vector<double> handle(const rpc::TryUpdate& message);
-  TensorIndex handle(const rpc::WriteMoments& message);
+  WrittenFiles handle(const rpc::WriteMoments& message);
   rpc::Done handle(const rpc::ReadMoments& message);
   void count_traffic(rpc::CountTraffic::Reply& sent);
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "executor/claims.h"
+#include "executor/sharded_save.h"
 #include "executor/turn_broker.h"
 #include "generate/group_sampler.h"
 #include "io/safetensors.h"
@@ -77,7 +78,7 @@ struct TryUpdate {
 };
 
 struct WriteMoments {
-  using Reply = TensorIndex;
+  using Reply = WrittenFiles;
   std::string folder;
 };
 
@@ -112,7 +113,7 @@ struct CommitUpdate {
   using Reply = Claims;
 };
 
-// Brings the changed weights from their owners into the next version.
+// Brings the changed weights from their owners into the next version. It may be repeated.
 struct StageVersion {
   struct Reply {
     Claims installed;
@@ -126,6 +127,12 @@ struct SwitchVersion {
   bool accepted = false;
   int64_t version = 0;
   Digest digest;
+};
+
+// To all the learners at once.
+struct WriteModelShard {
+  using Reply = WrittenFiles;
+  std::string folder;
 };
 
 struct FetchWeights {
@@ -148,14 +155,23 @@ struct CountTraffic {
     int64_t gradients = 0;
     int64_t tokens = 0;  // to experts and back
     int64_t publication = 0;
+    int64_t repeated = 0;  // of any message, because it failed its checksum
+  };
+};
+
+// Whether the worker's process has been asked to stop the run.
+struct PollStop {
+  struct Reply {
+    bool requested = false;
+    int signal = 0;
   };
 };
 
 // Between ranks, a message is known by its place in this list.
-using Messages =
-    std::tuple<Sample, BeginRun, EndRun, SyncReference, Score, Learn, MeasureGradient, TryUpdate,
-               WriteMoments, ReadMoments, ListLoaded, TryRestore, ReserveVersion, CommitUpdate,
-               StageVersion, SwitchVersion, FetchWeights, FindFile, CountTraffic>;
+using Messages = std::tuple<Sample, BeginRun, EndRun, SyncReference, Score, Learn, MeasureGradient,
+                            TryUpdate, WriteMoments, ReadMoments, ListLoaded, TryRestore,
+                            ReserveVersion, CommitUpdate, StageVersion, SwitchVersion,
+                            WriteModelShard, FetchWeights, FindFile, CountTraffic, PollStop>;
 
 template <class Message, size_t kIndex = 0>
 constexpr size_t index_of() {

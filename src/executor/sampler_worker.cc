@@ -12,8 +12,7 @@ SamplerWorker::SamplerWorker(const WorkerContext& context, Preemption& preemptio
     : context_(context), preemption_(preemption) {
   const RankLayout& layout = context.layout;
   if (layout.samples(context.rank()) && layout.sampler_parallel() > 1) {
-    sampler_experts_.emplace(context.communicator, context.device(),
-                             layout.sampler_team(context.rank()));
+    sampler_experts_.emplace(context, layout.sampler_team(context.rank()));
   }
 }
 
@@ -64,6 +63,7 @@ SampledGroups SamplerWorker::handle(const rpc::Sample& message) {
                                           ? context_.admit(Task::kGenerate, *message.outside, work)
                                           : context_.admit(context_.plan.sampling);
   const MemoryBudget::Lease pin = line ? context_.policy.budget().pin(bytes) : nullptr;
+  if (sampler_experts_) sampler_experts_->set_limits(limits);
   const auto snapshot = context_.policy.snapshot();
   Generator generator(context_.device(), context_.model(), snapshot->precision,
                       generator_limits(work, limits),

@@ -27,28 +27,35 @@ ShardedGradients::ShardedGradients(const WorkerContext& context, TensorTransport
       learners_(context.communicator, context.layout.learners()),
       transport_(transport) {}
 
+// If no other rank works on an expert, its packs close here in their order. So they can join the
+// total at once, until one of them has had to wait.
+bool ShardedGradients::joins_total_at_once(const GradientTerm& term) const {
+  if (layout_.learner_parallel() < learners_.size() || parameters_[term.weight].expert < 0) {
+    return false;
+  }
+  const auto first = partials_.lower_bound({term.weight, 0});
+  const bool waits =
+      holds_rows(term.weight) || (first != partials_.end() && first->first.first == term.weight);
+  return !waits && std::ranges::all_of(term.runs, &RowRun::closes_pack);
+}
+
 void ShardedGradients::accumulate(std::span<const GradientTerm> terms) {
-  // If no other rank works on an expert, and this call has all of each pack's rows for it, the
-  // packs are already here in their order.
-  const bool only_team = layout_.learner_parallel() == learners_.size();
-  const auto is_whole = [&](const GradientTerm& term) {
-    return only_team && parameters_[term.weight].expert >= 0 &&
-           std::ranges::all_of(term.runs, [&](const RowRun& run) {
-             return run.closes_pack && !partials_.contains({run.pack, term.weight});
-           });
-  };
-  std::vector<GradientTerm> whole;
+  std::vector<GradientTerm> at_once;
+  std::vector<GradientTerm> others;
+  for (const GradientTerm& term : terms) {
+    (joins_total_at_once(term) ? at_once : others).push_back(term);
+  }
+  add_to_totals(at_once);
+  regroup(others, [this](std::span<const GradientTerm> part) { add_to_partials(part); });
+}
+
+void ShardedGradients::add_to_partials(std::span<const GradientTerm> terms) {
   std::vector<WeightGradient> sums;
   std::vector<Copy> waiting;
   for (const GradientTerm& term : terms) {
-    if (!trains(term.weight)) continue;
-    if (is_whole(term)) {
-      whole.push_back(term);
-      continue;
-    }
     const Parameter& parameter = parameters_[term.weight];
     for (const RowRun& run : term.runs) {
-      const std::pair key(run.pack, term.weight);
+      const std::pair key(term.weight, run.pack);
       if (run.rows.empty() && !partials_.contains(key)) continue;
       Partial& partial = partials_[key];
       WeightGradient sum{.dy = term.dy, .x = term.x};
@@ -67,13 +74,12 @@ void ShardedGradients::accumulate(std::span<const GradientTerm> terms) {
   }
   if (!sums.empty()) device().weight_gradient(sums);
   device().copy_all(waiting);
-  Gradients::accumulate(whole);
 }
 
 void ShardedGradients::accumulate_rows(ParameterId table, int32_t pack, const Tensor& dy,
                                        const RowLists& lists) {
   if (!trains(table) || lists.targets.empty()) return;
-  Partial& partial = partials_[{pack, table}];
+  Partial& partial = partials_[{table, pack}];
   partial.table_rows = lists.targets;
   partial.partial = device().zeros(std::ssize(lists.targets), dy.cols());
   RowLists compact = lists;
@@ -89,7 +95,7 @@ void ShardedGradients::end_stage() {
   std::vector<Label> own;
   for (const auto& [key, partial] : partials_) {
     ZD_CHECK(partial.rows == 0);
-    own.push_back({key.first, key.second, rank_, partial.table_rows});
+    own.push_back({key.second, key.first, rank_, partial.table_rows});
   }
   std::vector<Label> all;
   for (const Bytes& bytes : learners_.all_gather(encode(own))) {
@@ -126,7 +132,7 @@ void ShardedGradients::fold(std::span<const Label> batch) {
     const int owner = layout_.owner(label.id);
     Tensor tensor;
     if (label.holder == rank_) {
-      tensor = partials_.extract({label.pack, label.id}).mapped().partial;
+      tensor = partials_.extract({label.id, label.pack}).mapped().partial;
       if (owner != rank_) sends.push_back({owner, tensor});
     } else if (owner == rank_) {
       tensor = device().empty(rows_of(label), parameters_[label.id].cols);

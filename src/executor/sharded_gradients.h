@@ -35,6 +35,8 @@ class ShardedGradients : public Gradients {
     std::vector<int32_t> table_rows;
   };
 
+  bool joins_total_at_once(const GradientTerm& term) const;
+  void add_to_partials(std::span<const GradientTerm> terms);
   int64_t rows_of(const Label& label) const;
   void fold(std::span<const Label> batch);
 
@@ -43,7 +45,7 @@ class ShardedGradients : public Gradients {
   const RankLayout& layout_;
   ProcessGroup learners_;
   TensorTransport& transport_;
-  std::map<std::pair<int32_t, ParameterId>, Partial> partials_;  // by pack, then parameter
+  std::map<std::pair<ParameterId, int32_t>, Partial> partials_;  // by parameter, then pack
 };
 
 }  // namespace zerodrift

@@ -1,24 +1,13 @@
 #include "executor/stage_weights.h"
 
+#include <algorithm>
 #include <utility>
 
+#include "base/float_mode.h"
 #include "executor/weight_broadcast.h"
 #include "policy/weight_format.h"
 
 namespace zerodrift {
-namespace {
-
-// Gives these entries of the snapshot new memory with these values.
-void pack_anew(const WorkerContext& context, std::span<const ParameterId> ids,
-               std::span<const Tensor> values, Snapshot& snapshot) {
-  for (const ParameterId id : ids) {
-    const Parameter& parameter = context.model().parameters()[id];
-    snapshot.weights[id] = empty_weight(context.device(), parameter, snapshot.precision);
-  }
-  pack_weights(context.device(), ids, values, snapshot.weights);
-}
-
-}  // namespace
 
 StageWeights::StageWeights(const WorkerContext& context, TensorTransport& transport,
                            const KlReference* reference)
@@ -30,27 +19,69 @@ StageWeights::StageWeights(const WorkerContext& context, TensorTransport& transp
   if (!context.alone()) working_ = resident_;
 }
 
-void StageWeights::gather(int64_t stage) {
-  if (!working_ || std::exchange(stage_, stage) == stage) return;
-  for (const ParameterId id : gathered_) working_->weights[id] = resident_.weights[id];
-  gathered_ = context_.model().parameters_of(stage);
+StageWeights::Gathered StageWeights::gather(std::span<const ParameterId> ids,
+                                            std::span<const Tensor> sources) const {
+  const StandardFloatMode mode;
+  Device& device = context_.device();
+  Gathered gathered{{}, Weights(sources.size())};
+  const WeightBroadcast broadcast{
+      .wants =
+          [&](int rank, ParameterId id) {
+            return context_.layout.gathers(rank, id, reference_ != nullptr);
+          },
+      .source = [&](ParameterId id) { return sources[id]; },
+      .install =
+          [&](auto arrived, auto values) {
+            for (const ParameterId id : arrived) {
+              gathered.ids.push_back(id);
+              gathered.weights[id] =
+                  empty_weight(device, context_.model().parameters()[id], resident_.precision);
+            }
+            pack_weights(device, arrived, values, gathered.weights);
+          }};
+  broadcast.run(ids, context_, transport_);
+  return gathered;
+}
+
+std::future<StageWeights::Gathered> StageWeights::start_gathering(int64_t stage) const {
   const RankLayout& layout = context_.layout;
-  context_.policy.with_master([&](const MasterWeights& master) {
-    const WeightBroadcast broadcast{
-        .wants =
-            [&](int rank, ParameterId id) {
-              const bool resident =
-                  reference_ != nullptr ? layout.has_one_learner(id) : layout.keeps(rank, id);
-              return context_.model().parameters()[id].trained && layout.learns_with(rank, id) &&
-                     !resident;
-            },
-        .source =
-            [&](ParameterId id) {
-              return reference_ != nullptr ? reference_->to_send(id) : master.held(id);
-            },
-        .install = [&](auto ids, auto values) { pack_anew(context_, ids, values, *working_); }};
-    broadcast.run(gathered_, context_, transport_);
+  std::vector<ParameterId> ids = context_.model().parameters_of(stage);
+  std::erase_if(ids, [&](ParameterId id) {
+    for (int64_t rank = 0; rank < layout.learners().end; ++rank) {
+      if (layout.gathers(rank, id, reference_ != nullptr)) return false;
+    }
+    return true;
   });
+  if (ids.empty()) return {};
+  // They are looked up on this thread, since on rank 0 it holds the policy's lock.
+  std::vector<Tensor> sources(resident_.weights.size());
+  context_.policy.with_master([&](const MasterWeights& master) {
+    for (const ParameterId id : ids) {
+      sources[id] = reference_ != nullptr ? reference_->to_send(id) : master.held(id);
+    }
+  });
+  return std::async(std::launch::async, [this, ids = std::move(ids), sources = std::move(sources)] {
+    return gather(ids, sources);
+  });
+}
+
+void StageWeights::enter(int64_t stage, std::optional<int64_t> next) {
+  if (!working_) return;
+  if (std::exchange(stage_, stage) != stage) {
+    for (const ParameterId id : std::exchange(gathered_, {})) {
+      working_->weights[id] = resident_.weights[id];
+    }
+    ZD_CHECK(next_stage_.value_or(stage) == stage);
+    if (!std::exchange(next_stage_, std::nullopt)) next_ = start_gathering(stage);
+    if (next_.valid()) {
+      Gathered arrived = next_.get();
+      gathered_ = std::move(arrived.ids);
+      for (const ParameterId id : gathered_) working_->weights[id] = std::move(arrived.weights[id]);
+    }
+  }
+  if (!next || next_stage_) return;
+  next_stage_ = next;
+  next_ = start_gathering(*next);
 }
 
 }  // namespace zerodrift

@@ -26,16 +26,15 @@ TurnBroker::TurnBroker(Environment& environment, const ModelSpec& spec, Communic
       inboxes_(batch.samplers.end) {
   for (int rank = std::max(static_cast<int>(batch.samplers.begin), 1); rank < batch.samplers.end;
        ++rank) {
-    servers_.emplace_back(
-        [this, &communicator, rank] { serve(communicator.side_channel(), rank); });
+    servers_.emplace_back([this, &communicator, rank] { serve(communicator, rank); });
   }
 }
 
-void TurnBroker::serve(Communicator& channel, int rank) {
+void TurnBroker::serve(Communicator& communicator, int rank) {
   while (true) {
-    auto report = decode<TurnReport>(receive_bytes(channel, rank));
+    auto report = decode<TurnReport>(receive_bytes(communicator, rank, Channel::kTurns));
     if (report.closed) return;
-    send_bytes(channel, rank, encode(exchange(rank, std::move(report))));
+    send_bytes(communicator, rank, encode(exchange(rank, std::move(report))), Channel::kTurns);
   }
 }
 
@@ -109,13 +108,14 @@ void TurnBroker::check() const {
 }
 
 TurnLine::~TurnLine() {
-  if (channel_.rank() != 0) send_bytes(channel_, 0, encode(TurnReport{.closed = true}));
+  if (communicator_.rank() == 0) return;
+  send_bytes(communicator_, 0, encode(TurnReport{.closed = true}), Channel::kTurns);
 }
 
 TurnAnswer TurnLine::exchange(TurnReport report) {
-  if (channel_.rank() == 0) return broker_->exchange(0, std::move(report));
-  send_bytes(channel_, 0, encode(report));
-  return decode<TurnAnswer>(receive_bytes(channel_, 0));
+  if (communicator_.rank() == 0) return broker_->exchange(0, std::move(report));
+  send_bytes(communicator_, 0, encode(report), Channel::kTurns);
+  return decode<TurnAnswer>(receive_bytes(communicator_, 0, Channel::kTurns));
 }
 
 }  // namespace zerodrift

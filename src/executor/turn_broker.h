@@ -59,7 +59,7 @@ class TurnBroker {
     std::vector<Feedback> arrived;
   };
 
-  void serve(Communicator& channel, int rank);
+  void serve(Communicator& communicator, int rank);
   void pass_on(int rank, std::vector<Turn> turns);
   void deliver(Feedback feedback);
   void note_failure(std::exception_ptr failure);
@@ -81,7 +81,7 @@ class TurnLine {
  public:
   // `broker` is used on rank 0 only.
   TurnLine(Communicator& communicator, TurnBroker* broker)
-      : channel_(communicator.side_channel()), broker_(broker) {}
+      : communicator_(communicator), broker_(broker) {}
   ~TurnLine();
   TurnLine(const TurnLine&) = delete;
   TurnLine& operator=(const TurnLine&) = delete;
@@ -89,7 +89,7 @@ class TurnLine {
   TurnAnswer exchange(TurnReport report);
 
  private:
-  Communicator& channel_;
+  Communicator& communicator_;
   TurnBroker* broker_;
 };
 

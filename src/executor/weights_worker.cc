@@ -9,28 +9,9 @@
 #include "policy/weight_format.h"
 
 namespace zerodrift {
-namespace {
-
-// Of a tensor as it travels. In FP32 this is the digest that the master weights have.
-Digest digest_in_transit(Device& device, const Tensor& tensor) {
-  if (tensor.dtype() == DType::kFloat32) return tensor_digests(device, {&tensor, 1}).front();
-  Hasher hasher;
-  Bytes bytes;
-  for (int64_t i = 0; i * kMiB < tensor.size(); ++i) {
-    const Tensor part = tensor.elements(piece(i, kMiB, tensor.size()));
-    bytes.resize(part.bytes());
-    device.download_bytes(part, bytes);
-    hasher.add(bytes);
-  }
-  return hasher.finish();
-}
-
-}  // namespace
 
 WeightsWorker::WeightsWorker(const WorkerContext& context, PreparedUpdate& pending)
-    : context_(context),
-      pending_(pending),
-      publication_transport_(context.communicator, context.device()) {}
+    : context_(context), pending_(pending), publication_transport_(context.transport()) {}
 
 Claims WeightsWorker::handle(const rpc::ListLoaded& /*message*/) {
   return context_.policy.with_master([&](const MasterWeights& master) {
@@ -56,7 +37,7 @@ Claims WeightsWorker::handle(const rpc::TryRestore& message) {
   context_.policy.with_master([&](const MasterWeights& master) {
     read_saved_weights(context_.policy, message.folder, may_change,
                        [&](ParameterId id, const Tensor& value) {
-                         const Digest digest = digest_in_transit(context_.device(), value);
+                         const Digest digest = context_.device().digests({&value, 1}).front();
                          if (!parameters[id].trained && digest == master.digest_of(id)) return;
                          claims.push_back({id, digest});
                          changed.insert(id);
@@ -117,13 +98,13 @@ rpc::StageVersion::Reply WeightsWorker::handle(const rpc::StageVersion& /*messag
               for (size_t i = 0; i < ids.size(); ++i) {
                 if (layout.owner(ids[i]) == rank) continue;
                 arrived[ids[i]] = true;
-                reply.installed.push_back({ids[i], digest_in_transit(device, values[i])});
+                reply.installed.push_back({ids[i], device.digests(values.subspan(i, 1)).front()});
               }
             },
         .on_send =
             [&](ParameterId id, const Tensor& sent) {
               if (sent.dtype() == DType::kFloat32) return;
-              reply.sent_narrow.push_back({id, digest_in_transit(device, sent)});
+              reply.sent_narrow.push_back({id, device.digests({&sent, 1}).front()});
             }};
     broadcast.run(changed_, context_, publication_transport_);
     for (ParameterId id = 0; id < std::ssize(weights); ++id) {
@@ -140,6 +121,12 @@ rpc::Done WeightsWorker::handle(const rpc::SwitchVersion& message) {
   publication_.reset();
   pending_ = {};
   return {};
+}
+
+WrittenFiles WeightsWorker::handle(const rpc::WriteModelShard& message) {
+  return context_.policy.with_master([&](const MasterWeights& master) {
+    return with_digests(message.folder, write_model_shard(context_, master, message.folder));
+  });
 }
 
 std::vector<float> WeightsWorker::handle(const rpc::FetchWeights& message) {

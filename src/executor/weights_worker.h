@@ -19,6 +19,7 @@ class WeightsWorker {
   Claims handle(const rpc::CommitUpdate& message);
   rpc::StageVersion::Reply handle(const rpc::StageVersion& message);
   rpc::Done handle(const rpc::SwitchVersion& message);
+  WrittenFiles handle(const rpc::WriteModelShard& message);
   std::vector<float> handle(const rpc::FetchWeights& message);
   void count_traffic(rpc::CountTraffic::Reply& sent);
 

@@ -27,7 +27,12 @@ rpc::CountTraffic::Reply Worker::handle(const rpc::CountTraffic& /*message*/) {
   sampler_.count_traffic(sent);
   learner_.count_traffic(sent);
   weights_.count_traffic(sent);
+  sent.repeated = context_.communicator.repeated_bytes.exchange(0);
   return sent;
+}
+
+rpc::PollStop::Reply Worker::handle(const rpc::PollStop& /*message*/) {
+  return {context_.stop->requested(), context_.stop->signal()};
 }
 
 Bytes Worker::handle_encoded(size_t index, std::span<const std::byte> message) {

@@ -12,7 +12,8 @@ class Worker {
  public:
   // `pending` is where an update waits between being checked and being committed.
   Worker(const WorkerContext& context, PreparedUpdate& pending)
-      : sampler_(context, preemption_),
+      : context_(context),
+        sampler_(context, preemption_),
         learner_(context, pending, preemption_),
         weights_(context, pending) {}
 
@@ -31,6 +32,7 @@ class Worker {
   }
   static int handle(const rpc::FindFile& message);
   rpc::CountTraffic::Reply handle(const rpc::CountTraffic& message);
+  rpc::PollStop::Reply handle(const rpc::PollStop& message);
 
   // handle(), for the message that has this place in rpc::Messages, from bytes to bytes.
   Bytes handle_encoded(size_t index, std::span<const std::byte> message);
@@ -38,6 +40,7 @@ class Worker {
   bool is_collective(size_t index) const;
 
  private:
+  WorkerContext context_;
   Preemption preemption_;  // of the learner by the sampler
   SamplerWorker sampler_;
   LearnerWorker learner_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "comm/process_group.h"
+#include "comm/tensor_transport.h"
 #include "plan/planner.h"
 #include "policy/policy_store.h"
 
@@ -14,12 +15,16 @@ struct WorkerContext {
   const Options& options;
   const MemoryPlan& plan;            // of the run
   const Planner* planner = nullptr;  // for calls from outside the run
-  const StopFlag* stop = nullptr;
+  StopFlag* stop = nullptr;
 
   int rank() const { return communicator.rank(); }
   bool alone() const { return layout.size() == 1; }
   Device& device() const { return policy.device(); }
   const Model& model() const { return policy.model(); }
+  TensorTransport transport(Channel channel = Channel::kMain) const {
+    return {communicator, device(), options.cuda_aware_mpi.value_or(communicator.is_cuda_aware()),
+            channel};
+  }
 
   // What ends the run's own work early. Ranks that wait for each other must all go on to the end.
   const StopFlag* stop_flag() const { return alone() ? stop : nullptr; }

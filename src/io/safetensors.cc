@@ -146,10 +146,9 @@ void write_shard(File& file, std::span<const TensorToWrite> tensors) {
 }  // namespace
 
 void for_pieces(int64_t size, const std::function<void(Range, std::span<float>)>& body) {
-  constexpr int64_t kPiece = int64_t{1} << 20;
-  std::vector<float> buffer(std::min(size, kPiece));
-  for (int64_t i = 0; i * kPiece < size; ++i) {
-    const Range range = piece(i, kPiece, size);
+  std::vector<float> buffer(std::min(size, kPieceElements));
+  for (int64_t i = 0; i * kPieceElements < size; ++i) {
+    const Range range = piece(i, kPieceElements, size);
     body(range, std::span(buffer).first(range.size()));
   }
 }

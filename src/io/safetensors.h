@@ -18,6 +18,8 @@ using Shape = std::vector<int64_t>;
 
 int64_t element_count(const Shape& shape);
 
+inline constexpr int64_t kPieceElements = int64_t{1} << 20;
+
 // Calls body(range, buffer) on each piece of `size` elements, with a host buffer of its length.
 void for_pieces(int64_t size, const std::function<void(Range, std::span<float>)>& body);
 

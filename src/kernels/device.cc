@@ -1,5 +1,7 @@
 #include "kernels/device.h"
 
+#include <utility>
+
 #include "base/text.h"
 #include "kernels/cpu/targets.h"
 #include "kernels/cuda/make_cuda_device.h"
@@ -38,6 +40,38 @@ std::shared_ptr<Device> probed(std::shared_ptr<Device> gpu) {
 
 Tensor Device::empty(int64_t rows, int64_t cols, DType dtype) {
   return {allocate(rows * cols * size_of(dtype)), rows, cols, dtype};
+}
+
+Buffer Device::allocate_pinned(int64_t bytes) {
+  const auto memory = std::make_shared<std::vector<std::byte>>(bytes);
+  return {memory, memory->data()};
+}
+
+// Leaves are of 32-bit words. BF16 rows of an even width pass for those, and others are widened,
+// since a slice of them may begin in the middle of a word.
+std::vector<Digest> Device::digests(std::span<const Tensor> tensors) {
+  std::vector<Digest> result;
+  std::vector<Tensor> words;
+  const auto hash_words = [&] {
+    if (words.empty()) return;
+    const std::vector<Digest> all = leaf_digests(words);
+    std::span<const Digest> leaves = all;
+    for (const Tensor& tensor : std::exchange(words, {})) {
+      const int64_t count = ceil_div(tensor.size(), kLeafSize);
+      result.push_back(Digest::of(std::as_bytes(leaves.first(count))));
+      leaves = leaves.subspan(count);
+    }
+  };
+  for (const Tensor& tensor : tensors) {
+    if (tensor.dtype() == DType::kBfloat16 && tensor.cols() % 2 != 0) {
+      words.push_back(cast(tensor, DType::kFloat32));
+      hash_words();  // so that only one widened copy exists at a time
+    } else {
+      words.emplace_back(Buffer(Buffer(), tensor.address()), 1, tensor.bytes() / 4);
+    }
+  }
+  hash_words();
+  return result;
 }
 
 void Device::copy_all(std::span<const Copy> copies) {

@@ -47,6 +47,11 @@ class Device {
   // Whether host code may read and write a tensor's data directly.
   virtual bool shares_host_memory() const { return false; }
   virtual Buffer allocate(int64_t bytes) = 0;
+  // Host memory that the device copies to and from at full speed. An upload from it may still be
+  // under way when the call returns.
+  virtual Buffer allocate_pinned(int64_t bytes);
+  // Waits for all the work that has been queued.
+  virtual void synchronize() {}
   virtual void limit_memory(int64_t bytes) = 0;
   virtual MemoryUse memory_use() const = 0;
   // The bytes that it can still allocate, if its memory is not the host's.
@@ -174,6 +179,8 @@ class Device {
 
   // --- Whole models. Results come one per leaf, tensor after tensor. ---
   virtual std::vector<Digest> leaf_digests(std::span<const Tensor> tensors) = 0;
+  // One for each tensor, of any type: the digest of its leaves' digests.
+  std::vector<Digest> digests(std::span<const Tensor> tensors);
   virtual std::vector<double> leaf_squares(std::span<const Tensor> tensors) = 0;
   // Writes nothing. Returns the squared size of the change that adamw() would make, which is not
   // finite if any weight or moment would not be.

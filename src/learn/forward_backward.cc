@@ -33,8 +33,18 @@ ForwardBackward::ForwardBackward(const Runtime& runtime, const MicroBatch& batch
   }
 }
 
+void ForwardBackward::enter(int64_t stage) const {
+  std::optional<int64_t> next;
+  if (!going_backward_ && stage < model_.layers()) {
+    next = stage + 1;
+  } else if (gradients_ != nullptr && stage > model_.lowest_trained_layer()) {
+    next = stage - 1;
+  }
+  runtime_.enter_stage(stage, next);
+}
+
 Tensor ForwardBackward::embedded() const {
-  runtime_.enter_stage(kEntry);
+  enter(kEntry);
   return embed(runtime_.pass(batch_.size()), model_.embedding(), batch_.tokens);
 }
 
@@ -74,7 +84,7 @@ Tensor ForwardBackward::forward_stage(int64_t stage, const Tensor& h, SavedStage
   } else if (saved != nullptr) {
     saved->input = device_.cast(h, saved_dtype);
   }
-  runtime_.enter_stage(stage);
+  enter(stage);
   std::unique_ptr<MixerState> state = empty_state(stage);
   const auto run = [&](size_t i) {
     return run_chunk(stage, batch_.chunks[i], h, state.get(), taped ? &saved->traces[i] : nullptr);
@@ -94,7 +104,7 @@ Tensor ForwardBackward::forward_stage(int64_t stage, const Tensor& h, SavedStage
 
 // Takes the gradient of the stage's output, and returns that of its input.
 Tensor ForwardBackward::backward_stage(int64_t stage, SavedStage saved, Tensor dh) {
-  runtime_.enter_stage(stage);
+  enter(stage);
   const bool recompute = saved.traces.empty();
   const Tensor input = device_.cast(std::exchange(saved.input, {}), DType::kFloat32);
   const int64_t chunks = std::ssize(batch_.chunks);
@@ -133,7 +143,7 @@ Tensor ForwardBackward::head_input(const HeadChunk& chunk) const {
 }
 
 std::vector<TokenScore> ForwardBackward::score(const Filter& filter) const {
-  runtime_.enter_stage(model_.layers());
+  enter(model_.layers());
   std::vector<TokenScore> scores(batch_.targets.size());
   for (const HeadChunk& chunk : batch_.head_chunks) {
     const Var logits = model_.logits(runtime_.pass(chunk.range.size()), {head_input(chunk)});
@@ -147,7 +157,7 @@ std::vector<TokenScore> ForwardBackward::score(const Filter& filter) const {
 // logits become their own gradient, and are gone before the next chunk's are made.
 Tensor ForwardBackward::backward_head(const Filter& filter, const TargetGradient& loss,
                                       std::span<TokenScore> scores) {
-  runtime_.enter_stage(model_.layers());
+  enter(model_.layers());
   Tensor dhead = device_.empty(std::ssize(scores), output_.cols());
   for (const HeadChunk& chunk : batch_.head_chunks) {
     Tape tape;

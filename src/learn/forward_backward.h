@@ -44,6 +44,7 @@ class ForwardBackward {
 
   static constexpr int64_t kEntry = Model::kEntry;
 
+  void enter(int64_t stage) const;
   Tensor embedded() const;
   std::unique_ptr<MixerState> empty_state(int64_t stage) const;
   Tensor run_chunk(int64_t stage, const Chunk& chunk, const Tensor& h, MixerState* state,

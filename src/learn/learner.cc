@@ -128,9 +128,11 @@ void LearnerOutput::merge(LearnerOutput other) {
 }
 
 std::vector<MicroBatchPlan> plan_scoring(std::span<const TrajectoryGroup> groups,
-                                         const WorkLimits& limits) {
+                                         const WorkLimits& limits, int64_t pack_tokens) {
   std::vector<MicroBatchPlan> plans;
-  merge_packs(groups, cut_packs(groups, [](int32_t) { return true; }, false, 1), {}, limits, plans);
+  merge_packs(
+      groups,
+      cut_packs(groups, [](int32_t) { return true; }, false, pack_tokens), {}, limits, plans);
   return plans;
 }
 

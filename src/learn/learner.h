@@ -39,8 +39,9 @@ struct BackwardResult : LearnerOutput {
   Metrics metrics;
 };
 
+// Packs change no score.
 std::vector<MicroBatchPlan> plan_scoring(std::span<const TrajectoryGroup> groups,
-                                         const WorkLimits& limits);
+                                         const WorkLimits& limits, int64_t pack_tokens);
 // The groups that have a gradient come first. The others are only scored. `pack_tokens` is the
 // option of that name, where 1 leaves each group a pack of its own.
 std::vector<MicroBatchPlan> plan_update(std::span<const TrajectoryGroup> groups, const Loss& loss,

@@ -126,6 +126,14 @@ struct ModelSpec {
     }
     return most;
   }
+  // The most that a token uses in any layer.
+  int64_t active_experts() const {
+    int64_t most = 0;
+    for (const LayerSpec& layer : layers) {
+      if (layer.moe() != nullptr) most = std::max(most, layer.moe()->router.active);
+    }
+    return most;
+  }
 };
 
 }  // namespace zerodrift

@@ -53,7 +53,8 @@ using Experts = std::function<Var(const Pass& by_expert, const Var& sorted)>;
 class ExpertDispatcher {
  public:
   virtual ~ExpertDispatcher() = default;
-  // Gives what experts(by_expert, sorted) would if all the weights were here.
+  // Gives what experts(by_expert, sorted) would if all the weights were here. The backward
+  // pass may call a copy of `experts` again.
   virtual Var apply(const Pass& by_expert, const Var& sorted, const Experts& experts) = 0;
 };
 

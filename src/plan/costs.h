@@ -26,14 +26,17 @@ class Costs {
  private:
   struct Sizes;
   Sizes sizes(const Workload& work, const WorkLimits& limits) const;
-  StageCost layer_in_team(int64_t layer, int64_t team) const;
+  StageCost layer_in_team(int64_t layer, int64_t team, int64_t rows,
+                          const WorkLimits& limits) const;
   int64_t head_peak(const Workload& work, const WorkLimits& limits, const Sizes& s) const;
 
   const Model& model_;
   Precision precision_;
   StageCosts stages_;
-  std::vector<int64_t> trained_;  // the bytes of each layer's gradients, and then of the head's
-  std::vector<int64_t> waiting_;  // likewise, of the rows that a split pack carries on tensor cores
+  // By layer, and then for the head.
+  std::vector<int64_t> trained_;  // the bytes of its gradients
+  std::vector<int64_t> open_;     // of the unfinished chains that a split pack carries
+  std::vector<int64_t> waiting_;  // of the rows that it carries besides on tensor cores
   int64_t row_bytes_;             // of the residual stream
   int64_t padding_;               // the most that alignment adds to one stage's tensors
 };

@@ -1,6 +1,7 @@
 #include "plan/planner.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/machine.h"
 #include "model/adapter_files.h"
@@ -119,26 +120,31 @@ int64_t Planner::transfer_batch() const {
                   transfer_bytes(widest_parameter() / kFloat, dtype_for(precision_)));
 }
 
-// The weights that a learner gathers for its widest stage, and one batch of arriving tensors.
-int64_t Planner::stage_transfers(const Options& options, const RankLayout& layout,
-                                 int64_t rank) const {
-  if (layout.size() == 1) return 0;
-  const Parameters& parameters = model_.parameters();
-  std::vector<int64_t> gathered(model_.layers() + 1);  // the last is for all outside the layers
-  int64_t widest_outside = 0;
-  for (ParameterId id = 0; id < std::ssize(parameters); ++id) {
-    const Parameter& p = parameters[id];
-    const bool resident =
-        layout.keeps(rank, id) && (options.beta == 0 || layout.has_one_learner(id));
-    if (!p.trained || !layout.learns_with(rank, id) || resident) continue;
-    if (id == model_.embedding() || id == model_.head()) {
-      widest_outside = stored_bytes(id, true);
-    } else {
-      gathered[p.layer >= 0 ? p.layer : model_.layers()] += stored_bytes(id, true);
+// The weights that a learner gathers for one stage and for the next, and the batches of arriving
+// tensors. Weights and partials arrive at once, but then one of the two is a layer's.
+Workload::Transfers Planner::stage_transfers(const Options& options, const RankLayout& layout,
+                                             int64_t rank) const {
+  if (layout.size() == 1) return {};
+  Workload::Transfers pairs;
+  int64_t previous = 0;
+  int64_t layer_batch = kTransferBytes;
+  for (int64_t stage = Model::kEntry; stage <= model_.layers(); ++stage) {
+    int64_t gathered = 0;
+    for (const ParameterId id : model_.parameters_of(stage)) {
+      const Parameter& p = model_.parameters()[id];
+      if (layout.gathers(rank, id, false) ||
+          (options.beta != 0 && layout.gathers(rank, id, true))) {
+        gathered += stored_bytes(id, true);
+      }
+      if (!p.trained || p.layer < 0) continue;
+      layer_batch = std::max(layer_batch, transfer_bytes(p.size(), dtype_for(precision_)));
     }
+    const int64_t pair = std::exchange(previous, gathered) + gathered;
+    pairs.outer = std::max(pairs.outer, pair);
+    if (stage < 0 || stage == model_.layers()) continue;
+    pairs.inner = std::max(pairs.inner, stage == 0 ? gathered : pair);
   }
-  gathered.back() += widest_outside;
-  return *std::max_element(gathered.begin(), gathered.end()) + transfer_batch();
+  return {pairs.inner + 2 * layer_batch, pairs.outer + transfer_batch() + layer_batch};
 }
 
 // Among ranks, a sampler builds the next version beside the live one. One process writes over it.
@@ -221,16 +227,16 @@ void Planner::add_steps(const Options& options, const Workload& work, const Rank
                              : 0;
   share.learner_team = layout.learner_parallel();
   share.sampler_team = layout.sampler_parallel();
+  if (layout.learns(rank)) share.transfers = stage_transfers(options, layout, rank);
   const Fitter fitter(model_, costs_, overrides_of(options), share);
   // One process learns while the episodes of a later batch wait for their tools.
   const bool at_once =
       work.episodes && !work.agent && options.rollout_ahead > 0 && layout.size() == 1;
   int64_t learning = 0;
   if (layout.learns(rank)) {
-    const int64_t transfers = stage_transfers(options, layout, rank);
-    plan.limits = at_once ? fitter.learning_beside_sampler(plan.room())
-                          : fitter.learning(plan.room() - transfers);
-    learning = std::max(costs_.learning(share, plan.limits) + transfers, widest_parameter());
+    plan.limits =
+        at_once ? fitter.learning_beside_sampler(plan.room()) : fitter.learning(plan.room());
+    learning = std::max(costs_.learning(share, plan.limits), widest_parameter());
   } else {
     plan.limits = fitter.sampler_alone();
   }

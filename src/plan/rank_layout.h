@@ -50,6 +50,11 @@ class RankLayout {
   }
   // Whether the rank has it in memory all the time. The rest is gathered while in use.
   bool keeps(int64_t rank, ParameterId id) const;
+  // Whether it is among that rest, for a pass under the live version or under the KL reference.
+  bool gathers(int64_t rank, ParameterId id, bool reference) const {
+    return parameters_[id].trained && learns_with(rank, id) &&
+           !(reference ? has_one_learner(id) : keeps(rank, id));
+  }
 
  private:
   static Range team(Range all, int64_t size, int64_t rank);
@@ -64,6 +69,10 @@ class RankLayout {
   int64_t sampler_parallel_;
   std::vector<int> owners_;
 };
+
+// In one round of a team's exchange, a rank's experts take the rows of this many chunks. Even
+// routing brings them one chunk's.
+inline constexpr int64_t kChunksPerExpertRound = 2;
 
 // Tensors travel in batches of about this size, or one at a time if they are larger.
 inline constexpr int64_t kTransferBytes = int64_t{32} << 20;

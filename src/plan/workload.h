@@ -22,11 +22,17 @@ struct Workload {
   int64_t sampled_groups = 1;  // in one rollout; 0 if nothing is sampled
   int64_t rollouts = 1;        // held at once
   bool balanced = true;        // routers may have a balance loss, which sees every last token too
-  // Among ranks: whether partials wait to be sent, and how many ranks' rows may all reach one's
-  // experts, in the learner and in the sampler.
+  // Among ranks: whether partials wait to be sent, and how many ranks split the experts, in the
+  // learner and in the sampler.
   bool sharded = false;
   int64_t learner_team = 1;
   int64_t sampler_team = 1;
+  // The bytes of gathered weights and arriving tensors that a learner holds: between layers, and
+  // while the embedding or the head is in use or on its way.
+  struct Transfers {
+    int64_t inner = 0;
+    int64_t outer = 0;
+  } transfers;
   int64_t pack_tokens = 1;  // the rows at which a pack of groups is closed
   // Completions wait for feedback between turns. Their length includes any prompt of their own.
   bool episodes = false;

@@ -36,18 +36,6 @@ Digest fold_digests(const Model& model, const std::vector<Digest>& digests, bool
 
 }  // namespace
 
-std::vector<Digest> tensor_digests(Device& device, std::span<const Tensor> tensors) {
-  const std::vector<Digest> all = device.leaf_digests(tensors);
-  std::span<const Digest> leaves = all;
-  std::vector<Digest> digests;
-  for (const Tensor& tensor : tensors) {
-    const int64_t count = ceil_div(tensor.size(), kLeafSize);
-    digests.push_back(Digest::of(std::as_bytes(leaves.first(count))));
-    leaves = leaves.subspan(count);
-  }
-  return digests;
-}
-
 std::vector<ParameterId> trained_in_name_order(const Parameters& parameters) {
   std::vector<ParameterId> ids = in_name_order(parameters);
   std::erase_if(ids, [&](ParameterId id) { return !parameters[id].trained; });
@@ -103,7 +91,7 @@ void MasterWeights::load(std::span<const LoadTarget> targets, int threads) {
 }
 
 void MasterWeights::rehash(std::span<const ParameterId> ids, std::span<const Tensor> values) {
-  const std::vector<Digest> digests = tensor_digests(device_, values);
+  const std::vector<Digest> digests = device_.digests(values);
   for (size_t i = 0; i < ids.size(); ++i) digests_[ids[i]] = digests[i];
 }
 
@@ -123,13 +111,18 @@ Storage::Source MasterWeights::source() const {
   };
 }
 
+std::vector<TensorToWrite> MasterWeights::to_write(const Storage::Source& source,
+                                                   bool bfloat16) const {
+  std::vector<TensorToWrite> tensors = storage_.to_write(source, bfloat16);
+  for (TensorToWrite& carried : storage_.carried_tensors(files_, bfloat16))
+    tensors.push_back(std::move(carried));
+  return tensors;
+}
+
 void MasterWeights::write(const Path& folder, bool bfloat16) const {
   // Each tensor's writer copies its source, so they share this one.
   const Storage::Source merged = with_adapters_merged(model_, source());
-  std::vector<TensorToWrite> tensors = storage_.to_write(std::cref(merged), bfloat16);
-  for (TensorToWrite& carried : storage_.carried_tensors(files_, bfloat16))
-    tensors.push_back(std::move(carried));
-  write_tensors(folder, "model", tensors);
+  write_tensors(folder, "model", to_write(std::cref(merged), bfloat16));
 }
 
 void MasterWeights::write_adapter(const Path& folder, bool bfloat16) const {

@@ -41,13 +41,16 @@ class MasterWeights {
   // From now on, a trained parameter that is not held here is written from `source`.
   void read_elsewhere(Storage::Source source) { elsewhere_ = std::move(source); }
 
+  // Reads any parameter, wherever it is.
+  Storage::Source source() const;
+  // The storage's tensors with the values of `source`, and then those that are carried along.
+  std::vector<TensorToWrite> to_write(const Storage::Source& source, bool bfloat16) const;
   // The whole model, with any adapters merged into it.
   void write(const Path& folder, bool bfloat16) const;
   void write_adapter(const Path& folder, bool bfloat16) const;
 
  private:
   void load_adapters();
-  Storage::Source source() const;
 
   Device& device_;
   const Model& model_;
@@ -58,9 +61,6 @@ class MasterWeights {
   std::vector<Digest> digests_;
   Storage::Source elsewhere_;
 };
-
-// Each is the digest of its leaves' digests.
-std::vector<Digest> tensor_digests(Device& device, std::span<const Tensor> tensors);
 
 // The trained parameters, in name order: the order of every fold over a whole model.
 std::vector<ParameterId> trained_in_name_order(const Parameters& parameters);

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 
 #include "base/preemption.h"
@@ -40,17 +41,17 @@ struct Runtime {
   const StopFlag* stop = nullptr;
   // For a snapshot that does not hold every weight all the time. The first takes rows to experts
   // that are never here. The second is called before a stage runs, and fills in that stage's
-  // weights.
+  // weights; it is also told the stage that will follow, if there is one.
   ExpertDispatcher* dispatcher = nullptr;
-  std::function<void(int64_t stage)> gather_weights;
+  std::function<void(int64_t stage, std::optional<int64_t> next)> gather_weights;
   const Preemption* preemption = nullptr;  // by work that this gives way to
 
   // A pass with no tape over `rows` rows.
   Pass pass(int64_t rows, std::vector<RowRun> runs = {}) const {
     return {device, snapshot.weights, snapshot.precision, one_segment(rows, std::move(runs))};
   }
-  void enter_stage(int64_t stage) const {
-    if (gather_weights) gather_weights(stage);
+  void enter_stage(int64_t stage, std::optional<int64_t> next) const {
+    if (gather_weights) gather_weights(stage, next);
   }
   void safe_point() const {
     if (preemption != nullptr) preemption->wait_while_active();

@@ -1,7 +1,5 @@
 #include "train/checkpoint.h"
 
-#include "policy/model_files.h"
-
 namespace zerodrift {
 namespace {
 
@@ -14,19 +12,23 @@ std::string sealed(std::string_view rest) {
 
 }  // namespace
 
-void Checkpoint::write(const Path& folder, const RunRecord& record, const PolicyStore& policy,
+void Checkpoint::write(const Path& folder, const RunRecord& record, Executor& executor,
                        TrainingLoop& loop) {
+  const PolicyStore& policy = executor.policy();
   Json state = {{"format_version", kFormatVersion}, {"run", record.to_json()}};
+  std::vector<FileDigest> hashed;
   policy.with_master([&](const MasterWeights&) {
-    save_policy(policy, folder, false);
+    hashed = executor.write_weights(folder);
     state["policy_version"] = policy.version();
     state["weights_digest"] = policy.digest().hex();
   });
-  state["counters"] = loop.write_state(folder);
+  state["counters"] = loop.write_state(folder, &hashed);
+  Json& files = state["files"];
+  for (const auto& [name, digest] : hashed) files[name] = digest.hex();
   for (const auto& entry : fs::recursive_directory_iterator(folder)) {
-    if (!entry.is_regular_file()) continue;
-    state["files"][entry.path().lexically_relative(folder).string()] =
-        file_digest(entry.path()).hex();
+    const std::string name = entry.path().lexically_relative(folder).string();
+    if (entry.is_regular_file() && !files.contains(name))
+      files[name] = file_digest(entry.path()).hex();
   }
   write_file(folder / kStateFile, sealed(json_text(state).substr(2)));
 }

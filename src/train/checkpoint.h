@@ -13,7 +13,7 @@ struct Checkpoint {
   // Checks every file. Throws InputError, naming the one that is missing or damaged.
   static Checkpoint open(const Path& folder);
 
-  static void write(const Path& folder, const RunRecord& record, const PolicyStore& policy,
+  static void write(const Path& folder, const RunRecord& record, Executor& executor,
                     TrainingLoop& loop);
 
   // Publishes the stored version, verified by its digest, and sets the loop to go on from it.

@@ -119,7 +119,7 @@ void Run::save(bool prune) {
   can_save_ = false;  // a save that failed is not tried again on the way out
   folder_.commit_folder(path, [&](const Path& staging) {
     logs_.sync();
-    Checkpoint::write(staging, record_, policy_, *loop_);
+    Checkpoint::write(staging, record_, setup_.executor, *loop_);
   });
   can_save_ = true;
   saved_ = now;

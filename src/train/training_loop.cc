@@ -39,8 +39,9 @@ StepResult TrainingLoop::step() {
                  kMostAttempts);
 }
 
-Json TrainingLoop::write_state(const Path& folder) {
-  executor_.write_moments(folder);
+Json TrainingLoop::write_state(const Path& folder, std::vector<FileDigest>* hashed) {
+  const std::vector<FileDigest> moments = executor_.write_moments(folder);
+  if (hashed != nullptr) hashed->insert(hashed->end(), moments.begin(), moments.end());
   Json counters = {{"step", steps_}, {"step_digest", step_digest_}};
   source_.save(folder, steps_, counters);
   return counters;

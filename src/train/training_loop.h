@@ -33,8 +33,9 @@ class TrainingLoop {
   // One whole update. If it throws, the step count and the live version are as they were.
   StepResult step();
 
-  // Writes the moments and the source's state, and returns the counters.
-  Json write_state(const Path& folder);
+  // Writes the moments and the source's state, and returns the counters. Appends to `hashed` the
+  // digests that the files' writers took.
+  Json write_state(const Path& folder, std::vector<FileDigest>* hashed = nullptr);
   // Goes back to that state, and to the weights beside it, which must have `digest`.
   void read_state(const Path& folder, const Json& counters, int64_t version,
                   const std::string& digest);

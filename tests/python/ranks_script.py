@@ -1,9 +1,11 @@
 """A script in TRL's shape, for every rank: `ranks_script.py MODEL RUN OPTIONS_AS_JSON [MISHAP]`."""
 
+import ctypes
 import json
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 from runs import SMALL_RUN, variety
@@ -30,6 +32,14 @@ def reward(completion_ids, trainer_state, **_):
         if mishap == "terminate":
             signal_rank(1, signal.SIGTERM)
             signal_rank(0, signal.SIGTERM)
+        if mishap == "terminate another":
+            signal_rank(2, signal.SIGTERM)
+            time.sleep(1)
+        if mishap == "freeze":
+            signal_rank(2, signal.SIGSTOP)
+        if mishap == "dawdle":
+            # As a C library's call would, this keeps the GIL too.
+            ctypes.PyDLL(None).sleep(2 * int(args.rank_timeout))
     return variety(completion_ids)
 
 

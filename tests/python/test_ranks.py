@@ -1,4 +1,4 @@
-"""Real processes under mpirun. tests/cpp/ranks covers the layouts; these cover the launch."""
+"""Real processes under mpirun. tests/cpp/executor covers the layouts; these cover the launch."""
 
 import json
 import os
@@ -66,6 +66,7 @@ def test_the_command_saves_on_four_ranks_and_resumes_on_one_and_three(cli, flags
     (stopped,) = mpirun(4, words).records()
     assert (stopped["step"], stopped["stopped"]) == (2, True)
     assert len(list(one.glob("checkpoint-2/optimizer-rank*.safetensors"))) == 4
+    assert len(list(one.glob("checkpoint-2/model-*-of-00004.safetensors"))) == 4
     shutil.copytree(one, three)
 
     flags["resume_from_checkpoint"] = True
@@ -103,6 +104,35 @@ def test_sigterm_saves_a_checkpoint_with_all_ranks(model, unbroken, tmp_path):
     assert finished.status == 128 + 15, finished.err
     assert "Traceback" not in finished.err
     expect_resumable(model, folder, unbroken)
+
+
+@needs_mpi
+def test_sigterm_to_a_sampler_alone_saves_a_checkpoint(model, unbroken, tmp_path):
+    folder = tmp_path / "run"
+    finished = mpirun(3, script(model, folder, "terminate another", sampler_ranks=1))
+    assert finished.status == 128 + 15, finished.err
+    assert "Rank 2 was told to stop" in finished.err
+    assert "Traceback" not in finished.err
+    assert saved_steps(folder) == [3]
+    expect_resumable(model, folder, unbroken)
+
+
+@needs_mpi
+def test_a_rank_that_stops_answering_is_named_and_costs_no_bit(model, unbroken, tmp_path):
+    folder = tmp_path / "run"
+    finished = mpirun(3, script(model, folder, "freeze", save_steps=1, rank_timeout=3))
+    assert finished.status == 1
+    assert "rank 2 has not answered for 3 s (rank_timeout)" in finished.err
+    assert saved_steps(folder) == [1, 2]
+    expect_resumable(model, folder, unbroken)
+
+
+@needs_mpi
+def test_a_long_reward_is_not_taken_for_a_silent_rank(model, unbroken, tmp_path):
+    folder = tmp_path / "run"
+    finished = mpirun(2, script(model, folder, "dawdle", rank_timeout=3))
+    assert finished.status == 0, finished.err
+    assert result_of(folder) == result_of(unbroken)
 
 
 @needs_mpi
@@ -205,19 +235,27 @@ SNOWBALL_67B = {
 }
 
 
-def test_the_67b_fits_marins_layout(cli, tmp_path):
+@pytest.fixture
+def marin(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(SNOWBALL_67B))
-    (plan,) = cli(
-        "plan",
-        "--json",
-        config=HERE.parents[1] / "examples" / "marin_recipe.yaml",
-        model=tmp_path,
-        ranks=40,
-        expert_parallel=8,
-        sampler_ranks=8,
-        sampler_expert_parallel=8,
-        max_memory="80GiB",
-    ).records()
+    recipe = HERE.parents[1] / "examples" / "marin_recipe.yaml"
+    layout = {"ranks": 40, "sampler_ranks": 8, "sampler_expert_parallel": 8}
+    return {"config": recipe, "model": tmp_path, "max_memory": "80GiB", **layout}
+
+
+@pytest.mark.parametrize("team", [8, 32])
+def test_the_67b_fits_marins_layout_and_sends_under_8_tb_between_hosts(cli, marin, team):
+    marin |= {"expert_parallel": team, "micro_batch_tokens": 2048, "step_tokens": 717_953}
+    (plan,) = cli("plan", "--json", **marin).records()
     assert (plan["parameters"], plan["expert_slices"]) == (67_078_882_816, 19_968)
     assert len(plan["rank_peak_bytes"]) == 40
     assert max(plan["rank_peak_bytes"]) < 80 * 2**30
+    assert 0 < sum(kind["bytes_between_hosts"] for kind in plan["step"]["traffic"].values()) < 8e12
+
+
+def test_plan_prints_its_estimate_with_what_it_assumed(cli, marin):
+    lines = cli("plan", **marin, expert_parallel=8, network_gb_per_s=12.5).out.splitlines()
+    assert ["network_gb_per_s", "12.5"] in [line.split() for line in lines]
+    assert lines[-1].startswith("in all, without sampling")
+    assert "tflops is 0" in cli("plan", **marin, tflops=0).refusal()
+    assert "give --ranks" in cli("plan", model=marin["model"], tflops=9).refusal()

@@ -38,6 +38,12 @@ ARGUMENTS = {argument.name: argument for argument in (
            "Text to continue. With `--system_prompt`, even an empty one, a user's message."),
     Option("checkpoint", "str", None, "Start from this checkpoint's folder."),
     Option("ranks", "int", 1, "Plan for this many ranks.", minimum=1),
+    Option("step_tokens", "int", None, minimum=1,
+           help="With `ranks`: the tokens that a step learns from. Unset means the most."),
+    Option("ranks_per_host", "int", 8, "With `ranks`: how many share a host.", minimum=1),
+    Option("host_gb_per_s", "float", 300, "With `ranks`: a rank's link inside its host."),
+    Option("network_gb_per_s", "float", 50, "With `ranks`: a rank's link to other hosts."),
+    Option("tflops", "float", 400, "With `ranks`: the rate of a rank's matmuls."),
     Option("json", "bool", False, "Print the result as JSON."),
     Option("output", "str", None, "Where to write the page. Unset means `report.html` in the run."),
     Option("host", "str", "127.0.0.1", "The address to listen on. Any but loopback needs a key."),
@@ -163,6 +169,7 @@ class Command:
 
 
 HOOKS = ("select_prompts", "advantage_func", "loss_func")
+STEP_ASSUMPTIONS = ("step_tokens", "ranks_per_host", "host_gb_per_s", "network_gb_per_s", "tflops")
 _DATA = ("model", "dataset", *_MIXTURE, "eval_dataset")
 TOOLS = ("tools", "environment_factory")
 _TRAINING = (*_DATA, "reward_funcs", *TOOLS, "agent", *HOOKS)
@@ -231,15 +238,15 @@ COMMANDS = {
         uses=lambda option: option.name in _MERGING,
     ),
     "plan": Command(
-        "Print the memory that a run would take, without loading the model.",
+        "Print a run's memory, and its traffic among ranks, without loading the model.",
         "plan:plan",
-        (*_TRAINING, "ranks", "json"),
+        (*_TRAINING, "ranks", *STEP_ASSUMPTIONS, "json"),
         uses=_any,
     ),
     "plan sft": Command(
         "The same, for `sft`.",
         "plan:plan",
-        (*_SUPERVISED, "ranks", "json"),
+        (*_SUPERVISED, "ranks", *STEP_ASSUMPTIONS, "json"),
         uses=_any,
         method="sft",
     ),

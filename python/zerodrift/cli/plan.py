@@ -3,7 +3,7 @@
 from typing import Any
 
 from zerodrift import _engine, serving
-from zerodrift.cli.commands import Request
+from zerodrift.cli.commands import STEP_ASSUMPTIONS, Request
 from zerodrift.cli.inference import settings_of, toolbox_of, with_mixture
 from zerodrift.episodes.agent import Agent
 from zerodrift.episodes.dialect import Dialect
@@ -25,6 +25,11 @@ from zerodrift.terminal import json_line
 
 
 def plan(request: Request) -> None:
+    ranks = request.arguments.get("ranks", 1)
+    given = ((name, request.arguments.get(name)) for name in STEP_ASSUMPTIONS)
+    assumed = {name: value for name, value in given if value is not None}
+    if assumed and ranks == 1:
+        raise InputError(f"--{next(iter(assumed))} is for a step among ranks: give --ranks too")
     settings = settings_of(request)
     model = Model.find(request.require("model"), settings, weights=False)
     request, options = with_mixture(request), model.options
@@ -49,8 +54,9 @@ def plan(request: Request) -> None:
         length, options = task.longest, options | task.engine_options()
     elif (length := settings["max_length"]) is None or settings["packing"]:
         raise InputError("plan needs the rows' lengths: give --dataset")
-    ranks = request.arguments.get("ranks", 1)
-    result = _engine.plan(str(model.folder), options, length, ranks, observation, agent is not None)
+    result = _engine.plan(
+        str(model.folder), options, length, ranks, observation, agent is not None, assumed
+    )
     print(json_line(result) if request.arguments.get("json") else _describe(result))
 
 
@@ -82,6 +88,27 @@ def _describe(plan: dict[str, Any]) -> str:
             for name, value in {**plan["choices"], "fits": plan["fits"]}.items()
         },
     )
-    return "\n\n".join(
+    tables = [
         "\n".join(f"{name:<26}{text:>18}" for name, text in section.items()) for section in sections
-    )
+    ]
+    return "\n\n".join(tables + ([_describe_step(plan["step"])] if "step" in plan else []))
+
+
+def _describe_step(step: dict[str, Any]) -> str:
+    def line(name: str, kinds: list[dict[str, float]], seconds: float) -> str:
+        sizes = (
+            f"{sum(kind[key] for kind in kinds) / 1e9:,.3f} GB" if kinds else ""
+            for key in ("bytes_inside_hosts", "bytes_between_hosts")
+        )
+        return f"{name:<26}" + "".join(f"{size:>18}" for size in sizes) + f"{seconds:>12,.2f} s"
+
+    traffic = step["traffic"]
+    assumed = step["assumed"] | {"packs": step["packs"]}
+    return "\n".join((
+        *(f"{name:<26}{value:>18,.15g}" for name, value in assumed.items()),
+        "",
+        f"{'an estimate of one step':<26}{'inside hosts':>18}{'between hosts':>18}{'learners':>14}",
+        *(line(name, [kind], kind["seconds"]) for name, kind in traffic.items()),
+        line("compute", [], step["compute_seconds"]),
+        line("in all, without sampling", list(traffic.values()), step["seconds"]),
+    ))  # fmt: skip

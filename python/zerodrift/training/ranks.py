@@ -1,6 +1,7 @@
 """Under mpirun every rank runs the user's script, but only the first runs the user's functions."""
 
 import contextlib
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from typing import Any
 
 from zerodrift import _engine
 from zerodrift.errors import InputError
+from zerodrift.relay import Relay
 from zerodrift.training.signals import handling_stop_signals
 
 # How long another rank holds an error back. The first is sure to report a shared one, though it may
@@ -64,9 +66,18 @@ def together(
     if is_first_rank():
         engine.together(keep)
         return own
-    # The first rank hears the same signal, and needs the others for its checkpoint.
-    with handling_stop_signals(lambda _: None), shared_errors():
-        answer = engine.together(keep)
+    heard: list[signal.Signals] = []
+
+    def on_signal(number: signal.Signals) -> None:
+        heard.append(number)
+        if name == "train":
+            engine.request_stop_for(number)
+
+    # This rank goes on serving, since the first needs it for its checkpoint.
+    with handling_stop_signals(on_signal), shared_errors():
+        answer = Relay().run(lambda: engine.together(keep), abort=lambda: None)
+    if heard:  # The call has ended without heeding it.
+        signal.raise_signal(heard[0])
     if answer["name"] != name:
         raise InputError(
             f"rank {_engine.launched_rank()} called {name} while rank 0 called {answer['name']}; "

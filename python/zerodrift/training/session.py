@@ -191,6 +191,8 @@ class Session:
     def _on_step(self, metrics: Entry) -> None:
         step, cadence, callbacks = metrics["step"], self._run.cadence, self._run.callbacks
         assert self.journal is not None
+        if self._signal is None and (number := self._run.engine.stop_signal):
+            self._on_signal(signal.Signals(number))
         self._advance_state(step)
         self.journal.add_step(metrics)
         callbacks.control.should_log |= cadence.logs_at(step)

@@ -6,7 +6,7 @@ if(NOT MPI_CXX_FOUND OR CMAKE_CROSSCOMPILING OR ZERODRIFT_SANITIZE)
   return()
 endif()
 
-add_library(zerodrift_mpi MODULE mpi_communicator.cc)
+add_library(zerodrift_mpi MODULE heartbeat.cc mpi_communicator.cc)
 target_include_directories(zerodrift_mpi PRIVATE "${PROJECT_SOURCE_DIR}/src")
 target_link_libraries(zerodrift_mpi PRIVATE MPI::MPI_CXX)
 set_target_properties(zerodrift_mpi PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)

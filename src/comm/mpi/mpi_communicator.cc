@@ -1,15 +1,20 @@
 #include <mpi.h>
+#include <unistd.h>
+#if __has_include(<mpi-ext.h>)
+#include <mpi-ext.h>
+#endif
 
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
-#include <memory>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
 
 #include "comm/communicator.h"
+#include "comm/mpi/heartbeat.h"
 
 namespace zerodrift {
 namespace {
@@ -19,9 +24,7 @@ using std::chrono::microseconds;
 using std::chrono::milliseconds;
 using std::chrono::seconds;
 
-constexpr int kDataTag = 0;
-constexpr int kLeavingTag = 1;
-constexpr int kSideTag = 2;
+constexpr int kLeavingTag = 256;  // those below are the channels'
 constexpr int kPatientSightings = 8;
 constexpr size_t kLargestMessage = size_t{1} << 30;  // MPI counts in int
 
@@ -31,7 +34,7 @@ struct Transfers {
   std::vector<int> peers;  // by request
 };
 
-// MPI is started for one thread at a time.
+// A script may have started MPI for one thread at a time.
 std::unique_lock<std::mutex> mpi_turn() {
   static std::mutex mutex;
   return std::unique_lock(mutex);
@@ -44,7 +47,7 @@ class MpiCommunicator : public Communicator {
     MPI_Initialized(&started);
     if (started == 0) {
       int provided = 0;
-      MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided);
+      MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
       on_exit([](int status, void* self) { static_cast<MpiCommunicator*>(self)->leave(status); },
               this);
     }
@@ -55,22 +58,36 @@ class MpiCommunicator : public Communicator {
     MPI_Comm_split_type(comm_, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &local);
     MPI_Comm_size(local, &local_size_);
     MPI_Comm_free(&local);
-    side_ = std::make_shared<MpiCommunicator>(*this);
-    side_->tag_ = kSideTag;
+    int threading = 0;
+    MPI_Query_thread(&threading);
+    if (threading == MPI_THREAD_MULTIPLE) {
+      heartbeat_.emplace([this](const std::string& reason) { abort(reason); });
+    } else if (rank_ == 0) {
+      std::fputs(
+          "zerodrift: MPI runs without MPI_THREAD_MULTIPLE, so rank_timeout has no effect.\n",
+          stderr);
+    }
   }
 
   int rank() const override { return rank_; }
   int size() const override { return size_; }
   int local_size() const override { return local_size_; }
 
-  void exchange(std::span<const Message> sends, std::span<const Message> receives) override {
+  void exchange(Channel channel, std::span<const Message> sends,
+                std::span<const Message> receives) override {
     Transfers transfers;
-    for (const Message& message : receives) post(MPI_Irecv, message, transfers);
-    for (const Message& message : sends) post(MPI_Isend, message, transfers);
+    for (const Message& message : receives) post(MPI_Irecv, channel, message, transfers);
+    for (const Message& message : sends) post(MPI_Isend, channel, message, transfers);
     wait(transfers);
   }
 
-  Communicator& side_channel() override { return side_ ? *side_ : *this; }
+#ifdef MPIX_CUDA_AWARE_SUPPORT
+  bool is_cuda_aware() const override { return MPIX_Query_cuda_support() != 0; }
+#endif
+
+  void set_timeout(double limit) override {
+    if (heartbeat_) heartbeat_->set_timeout(limit);
+  }
 
   [[noreturn]] void abort(const std::string& reason) override {
     std::fprintf(stderr, "zerodrift: failed on rank %d: %s\n", rank_, reason.c_str());
@@ -80,12 +97,13 @@ class MpiCommunicator : public Communicator {
 
  private:
   template <class Start>
-  void post(const Start& start, const Message& message, Transfers& transfers) const {
+  void post(const Start& start, Channel channel, const Message& message,
+            Transfers& transfers) const {
     const auto turn = mpi_turn();
     for (size_t at = 0; at < message.bytes.size(); at += kLargestMessage) {
       const auto count = static_cast<int>(std::min(kLargestMessage, message.bytes.size() - at));
-      start(message.bytes.data() + at, count, MPI_BYTE, message.peer, tag_, comm_,
-            &transfers.requests.emplace_back());
+      start(message.bytes.data() + at, count, MPI_BYTE, message.peer, static_cast<int>(channel),
+            comm_, &transfers.requests.emplace_back());
       transfers.peers.push_back(message.peer);
     }
   }
@@ -144,6 +162,8 @@ class MpiCommunicator : public Communicator {
 
   // After a failure, finalising would wait for ranks that the launcher should be ending.
   void leave(int status) {
+    if (getpid() != process_) return;  // a forked child is no rank
+    if (status != 0 && heartbeat_) heartbeat_->stop();
     int finalised = 0;
     MPI_Finalized(&finalised);
     if (status != 0 || finalised != 0) return;
@@ -164,8 +184,8 @@ class MpiCommunicator : public Communicator {
   int rank_ = 0;
   int size_ = 1;
   int local_size_ = 1;
-  int tag_ = kDataTag;
-  std::shared_ptr<MpiCommunicator> side_;  // a copy with another tag
+  pid_t process_ = getpid();
+  std::optional<Heartbeat> heartbeat_;
 };
 
 }  // namespace

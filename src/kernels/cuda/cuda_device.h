@@ -17,6 +17,8 @@ class CudaDevice : public Device {
   std::unique_ptr<StepGraph> make_step_graph() override;
   bool stages_operands() const override { return uses_tensor_cores(); }
   Buffer allocate(int64_t bytes) override;
+  Buffer allocate_pinned(int64_t bytes) override;
+  void synchronize() override;
   void limit_memory(int64_t bytes) override;
   MemoryUse memory_use() const override;
   std::optional<int64_t> own_free_memory() const override;

@@ -99,6 +99,15 @@ Buffer CudaDevice::allocate(int64_t bytes) {
           }};
 }
 
+Buffer CudaDevice::allocate_pinned(int64_t bytes) {
+  return {static_cast<std::byte*>(gpu::allocate_pinned(bytes)), release_pinned};
+}
+
+void CudaDevice::synchronize() {
+  stop_recording();
+  gpu::synchronize();
+}
+
 void CudaDevice::limit_memory(int64_t bytes) { ledger_->set_limit(bytes); }
 
 MemoryUse CudaDevice::memory_use() const { return ledger_->use(); }

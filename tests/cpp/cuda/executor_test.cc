@@ -10,6 +10,7 @@
 #include "cuda/executor.h"
 #include "cuda/gpu_cases.h"
 #include "cuda/instructions.h"
+#include "executor/cluster.h"
 #include "plan/planner.h"
 #include "support/job.h"
 
@@ -196,6 +197,25 @@ TEST_F(Executor, ThePlanIsOfTheGpusMemory) {
   settings.memory_bytes = 1 << 20;
   EXPECT_THAT([&] { Trainer(tiny_model("grug_moe"), options, tiny_dataset()); },
               testing::ThrowsMessage<InputError>(testing::HasSubstr("the GPU has only")));
+}
+
+// The executor's "device memory" is the host's, so threads can stand in for a CUDA-aware MPI too.
+TEST_F(Executor, RanksGiveTheCpuDigestThroughPinnedBuffersAndWithout) {
+  Options options = in_mode(tiny_options(), "bfloat16");
+  options.max_steps = 1;
+  options.max_completion_length = 3;
+  options.save_steps = 0;
+  options.pack_tokens = 20;
+  const std::string expected = Job(options).train().weights_digest;
+  options.device = "cuda";
+  std::map<bool, int64_t> host_copies;
+  for (const bool aware : {false, true}) {
+    options.cuda_aware_mpi = aware;
+    executor::counts = {};
+    EXPECT_EQ(train_on({3, 2, 1}, Job(options)).weights_digest, expected);
+    host_copies[aware] = executor::counts.pinned_copies + executor::counts.pageable_copies;
+  }
+  EXPECT_GT(host_copies[false], host_copies[true] + 100);
 }
 
 }  // namespace

@@ -136,6 +136,25 @@ TEST(ConcurrencyOfEpisodes, AResumeOnOtherRanksChangesNoBit) {
   }
 }
 
+TEST(ConcurrencyOfEpisodes, InPacksAreTheSameOnAnyRanksAndAcrossAResume) {
+  const auto change = [](EpisodeJob& job) {
+    job.options.prompts_per_step = 5;
+    job.options.pack_tokens = 90;
+  };
+  const std::string expected = episode_record(change);
+  EXPECT_NE(expected, episode_record([](EpisodeJob& job) { job.options.prompts_per_step = 5; }));
+  EXPECT_EQ(episode_record(change, {4, 2, 2, 2}, 1), expected);
+  EpisodeJob job;
+  change(job);
+  int64_t steps = 0;
+  for (const Split& split : {Split{2}, Split{3, 3}, Split{3, 2, 1}}) {
+    job.options.stop_after_steps = ++steps;
+    job.options.micro_batch_tokens = 32 * steps;
+    train_on(split, job, steps > 1);
+  }
+  EXPECT_EQ(portable_record(job), expected);
+}
+
 // One episode's reply never comes, and the stop is requested in its place.
 TEST(ConcurrencyOfEpisodes, AStopWhileTheyWaitIsResumedToTheSameBits) {
   for (const auto& [ahead, dynamic] : {std::pair(0, false), {1, true}}) {

@@ -7,6 +7,7 @@
 #include <deque>
 #include <map>
 #include <mutex>
+#include <set>
 #include <sstream>
 #include <thread>
 
@@ -22,16 +23,25 @@ struct Aborted {};
 
 class Switchboard {
  public:
-  explicit Switchboard(int size) : open_(size), ended_(size), wake_(size) {}
+  explicit Switchboard(int size) : ranks_(size) {}
 
-  void exchange(int rank, std::span<const Message> sends, std::span<const Message> receives) {
+  void exchange(const Exchange& call) {
     std::unique_lock lock(mutex_);
     if (!reason_.empty()) throw Aborted();
-    for (const Message& message : sends) post(rank, message.peer, true, message.bytes);
-    for (const Message& message : receives) post(message.peer, rank, false, message.bytes);
+    Waiter waiter;
+    for (const Message& message : call.sends) {
+      post({call.channel, call.rank, message.peer}, true, {message.bytes, &waiter});
+    }
+    for (const Message& message : call.receives) {
+      post({call.channel, message.peer, call.rank}, false, {message.bytes, &waiter});
+    }
+    waiters_.insert(&waiter);
+    if (call.channel == Channel::kMain) ranks_[call.rank].main.insert(&waiter);
     detect_deadlock();
-    wake_[rank].wait(lock, [&] { return open_[rank] == 0 || !reason_.empty(); });
-    if (open_[rank] > 0) throw Aborted();
+    waiter.wake.wait(lock, [&] { return waiter.open == 0 || !reason_.empty(); });
+    waiters_.erase(&waiter);
+    ranks_[call.rank].main.erase(&waiter);
+    if (waiter.open > 0) throw Aborted();
   }
 
   void abort(const std::string& reason) {
@@ -41,71 +51,90 @@ class Switchboard {
 
   void leave(int rank) {
     const std::lock_guard lock(mutex_);
-    ended_[rank] = true;
+    ranks_[rank].ended = true;
     detect_deadlock();
   }
 
   const std::string& reason() const { return reason_; }
 
  private:
-  struct Line {
-    std::deque<std::span<std::byte>> sends;
-    std::deque<std::span<std::byte>> receives;
+  // A call of exchange().
+  struct Waiter {
+    int open = 0;  // its messages that have not met their match
+    std::condition_variable wake;
   };
+  struct Rank {
+    std::set<Waiter*> main;  // those on the main channel
+    bool ended = false;
+  };
+  struct Posted {
+    std::span<std::byte> bytes;
+    Waiter* waiter;
+  };
+  struct Line {
+    std::deque<Posted> sends;
+    std::deque<Posted> receives;
+  };
+  using Route = std::tuple<Channel, int, int>;
 
-  void post(int from, int to, bool sending, std::span<std::byte> bytes) {
+  void post(const Route& route, bool sending, const Posted& posted) {
+    const auto [channel, from, to] = route;
     ZD_CHECK(from != to);
-    if (bytes.empty()) return;
-    Line& line = lines_[{from, to}];
-    (sending ? line.sends : line.receives).push_back(bytes);
-    ++open_[sending ? from : to];
+    if (posted.bytes.empty()) return;
+    Line& line = lines_[route];
+    (sending ? line.sends : line.receives).push_back(posted);
+    ++posted.waiter->open;
     if (line.sends.empty() || line.receives.empty() || !reason_.empty()) return;
-    if (line.sends.front().size() != line.receives.front().size()) {
+    const Posted send = line.sends.front();
+    const Posted receive = line.receives.front();
+    if (send.bytes.size() != receive.bytes.size()) {
       return end_job(fmt::format("ranks {} and {} disagree on a message's size", from, to));
     }
-    std::ranges::copy(line.sends.front(), line.receives.front().begin());
+    std::ranges::copy(send.bytes, receive.bytes.begin());
     line.sends.pop_front();
     line.receives.pop_front();
-    for (const int rank : {from, to}) {
-      if (--open_[rank] == 0) wake_[rank].notify_one();
+    for (Waiter* waiter : {send.waiter, receive.waiter}) {
+      if (--waiter->open == 0) waiter->wake.notify_one();
     }
   }
 
+  // Only of the main channel: the others' threads come and go unseen.
   void detect_deadlock() {
-    for (size_t rank = 0; rank < open_.size(); ++rank) {
-      if (open_[rank] == 0 && !ended_[rank]) return;
+    const auto is_stuck = [](const Rank& rank) {
+      return rank.ended || std::ranges::any_of(rank.main, &Waiter::open);
+    };
+    if (std::ranges::all_of(ranks_, is_stuck) && !std::ranges::all_of(ranks_, &Rank::ended)) {
+      end_job("deadlock");
     }
-    if (std::ranges::count(ended_, false) > 0) end_job("deadlock");
   }
 
   void end_job(const std::string& reason) {
     if (reason_.empty()) reason_ = reason;
-    for (std::condition_variable& wake : wake_) wake.notify_all();
+    for (Waiter* waiter : waiters_) waiter->wake.notify_one();
   }
 
   std::mutex mutex_;
-  std::map<std::pair<int, int>, Line> lines_;
-  std::vector<int> open_;  // by rank, its messages that have not met their match
-  std::vector<bool> ended_;
-  std::vector<std::condition_variable> wake_;
+  std::map<Route, Line> lines_;
+  std::vector<Rank> ranks_;
+  std::set<Waiter*> waiters_;
   std::string reason_;
 };
 
 class Extension : public Communicator {
  public:
-  Extension(Switchboard& board, int rank, int size, const Tampering& tampering, Communicator& side)
-      : board_(board), rank_(rank), size_(size), tampering_(tampering), side_(side) {}
+  Extension(Switchboard& board, int rank, int size, const Tampering& tampering)
+      : board_(board), rank_(rank), size_(size), tampering_(tampering) {}
 
   int rank() const override { return rank_; }
   int size() const override { return size_; }
   int local_size() const override { return size_; }
 
-  void exchange(std::span<const Message> sends, std::span<const Message> receives) override {
-    const auto deliver = [&] { board_.exchange(rank_, sends, receives); };
-    tampering_ ? tampering_(rank_, receives, deliver) : deliver();
+  void exchange(Channel channel, std::span<const Message> sends,
+                std::span<const Message> receives) override {
+    const Exchange call{rank_, channel, sends, receives};
+    const auto deliver = [&] { board_.exchange(call); };
+    tampering_ ? tampering_(call, deliver) : deliver();
   }
-
-  Communicator& side_channel() override { return side_; }
 
   [[noreturn]] void abort(const std::string& reason) override {
     board_.abort(fmt::format("rank {}: {}", rank_, reason));
@@ -117,45 +146,6 @@ class Extension : public Communicator {
   int rank_;
   int size_;
   const Tampering& tampering_;
-  Communicator& side_;
-};
-
-// The side channel's messages, which are buffered.
-struct PostOffice {
-  std::mutex mutex;
-  std::condition_variable changed;
-  std::map<std::pair<int, int>, std::deque<std::vector<std::byte>>>
-      boxes;  // by sender and receiver
-};
-
-class SideChannel : public Communicator {
- public:
-  SideChannel(PostOffice& office, int rank, int size) : office_(office), rank_(rank), size_(size) {}
-
-  int rank() const override { return rank_; }
-  int size() const override { return size_; }
-  int local_size() const override { return size_; }
-  Communicator& side_channel() override { return *this; }
-  [[noreturn]] void abort(const std::string& reason) override { throw RunError(reason); }
-
-  void exchange(std::span<const Message> sends, std::span<const Message> receives) override {
-    std::unique_lock lock(office_.mutex);
-    for (const auto& [peer, bytes] : sends)
-      office_.boxes[{rank_, peer}].emplace_back(bytes.begin(), bytes.end());
-    office_.changed.notify_all();
-    for (const auto& [peer, bytes] : receives) {
-      auto& box = office_.boxes[{peer, rank_}];
-      office_.changed.wait(lock, [&] { return !box.empty(); });
-      ZD_CHECK(box.front().size() == bytes.size());
-      std::ranges::copy(box.front(), bytes.begin());
-      box.pop_front();
-    }
-  }
-
- private:
-  PostOffice& office_;
-  int rank_;
-  int size_;
 };
 
 }  // namespace
@@ -163,12 +153,10 @@ class SideChannel : public Communicator {
 std::string run_ranks(int size, const std::function<void(int rank)>& body,
                       const Tampering& tampering) {
   Switchboard board(size);
-  PostOffice office;
   std::vector<std::jthread> threads(size);
   for (int rank = 0; rank < size; ++rank) {
     threads[rank] = std::jthread([&, rank] {
-      SideChannel side(office, rank, size);
-      set_world_of_this_thread(std::make_shared<Extension>(board, rank, size, tampering, side));
+      set_world_of_this_thread(std::make_shared<Extension>(board, rank, size, tampering));
       try {
         body(rank);
       } catch (const Aborted&) {  // NOLINT(bugprone-empty-catch): the board has the reason
@@ -195,13 +183,16 @@ std::string Split::name() const {
                      sampler_expert_parallel ? std::to_string(*sampler_expert_parallel) : "unset");
 }
 
-Outcome train_on(const Split& split, const Job& job, bool resume) {
+Outcome train_on(const Split& split, const Job& job, bool resume, const Tampering& tampering) {
   if (split.ranks == 1) return resume ? job.resume() : job.train();
   std::vector<Outcome> outcomes(split.ranks);
-  const std::string aborted = run_ranks(split.ranks, [&](int rank) {
-    Trainer trainer(job.model, split.applied_to(job.options), job.dataset);
-    outcomes[rank] = resume ? trainer.resume(job.callbacks) : trainer.train(job.callbacks);
-  });
+  const std::string aborted = run_ranks(
+      split.ranks,
+      [&](int rank) {
+        Trainer trainer(job.model, split.applied_to(job.options), job.dataset);
+        outcomes[rank] = resume ? trainer.resume(job.callbacks) : trainer.train(job.callbacks);
+      },
+      tampering);
   EXPECT_EQ(aborted, "");
   for (const Outcome& outcome : outcomes) {
     EXPECT_EQ(outcome.weights_digest, outcomes[0].weights_digest);

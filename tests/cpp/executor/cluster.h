@@ -11,9 +11,17 @@
 
 namespace zerodrift::test {
 
-// Runs around each exchange of `rank`, and may spoil what it receives. It must call `deliver`.
-using Tampering = std::function<void(int rank, std::span<const Message> receives,
-                                     const std::function<void()>& deliver)>;
+// One call of Communicator::exchange. A checked transfer makes two: its messages, each peer's with
+// a checksum after them, and then verdicts of one byte.
+struct Exchange {
+  int rank = 0;
+  Channel channel = Channel::kMain;
+  std::span<const Message> sends;
+  std::span<const Message> receives;
+};
+
+// Runs around each exchange, and may spoil what is received. It must call `deliver`.
+using Tampering = std::function<void(const Exchange&, const std::function<void()>& deliver)>;
 
 // Runs body(rank) on `size` threads, whose world() joins them. A send waits for its receive, as
 // MPI's may, so a protocol that relies on buffering deadlocks here. Returns the reason for which
@@ -32,7 +40,8 @@ struct Split {
 };
 
 // Trains or resumes `job` on those ranks, and expects all to report the same outcome.
-Outcome train_on(const Split& split, const Job& job, bool resume = false);
+Outcome train_on(const Split& split, const Job& job, bool resume = false,
+                 const Tampering& tampering = {});
 
 // The job's record, without the metrics that only a job of many ranks has.
 std::string portable_record(const Job& job);

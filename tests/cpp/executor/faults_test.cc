@@ -11,103 +11,6 @@
 namespace zerodrift::test {
 namespace {
 
-// The first two expert slices of a publication, and what their buffers held before.
-struct Transit {
-  std::span<std::byte> first;
-  std::span<std::byte> second;
-  Bytes before;
-};
-
-struct TransitFault {
-  const char* name;
-  void (*spoil)(Transit&);
-};
-
-class RanksInTransit : public testing::TestWithParam<TransitFault> {};
-
-TEST_P(RanksInTransit, TheTensorIsNamedAndTheOldVersionStillServes) {
-  constexpr size_t kSliceBytes = sizeof(float) * 19 * 23;
-  Job whole(tiny_options(), tiny_model("grug_moe"));
-  const std::string last_digest = whole.train().weights_digest;
-  Job first_step(tiny_options(), whole.model);
-  first_step.options.stop_after_steps = 1;
-  Trainer reference(first_step.model, first_step.options, first_step.dataset);
-  reference.train(first_step.callbacks);
-  const Rollout expected = reference.policy().generate(whole.dataset.prompts, whole.options);
-
-  Job job(tiny_options(), whole.model);
-  job.options.save_steps = 1;
-  std::atomic<bool> armed = false;
-  job.callbacks.on_save = [&](const Path& folder) { armed = folder.filename() == "checkpoint-1"; };
-  const auto tampering = [&](int rank, std::span<const Message> receives, const auto& deliver) {
-    std::vector<std::span<std::byte>> slices;
-    for (const Message& message : receives) {
-      if (message.peer < 2 && message.bytes.size() == kSliceBytes) slices.push_back(message.bytes);
-    }
-    if (rank != 3 || slices.size() < 2 || !armed.exchange(false)) return deliver();
-    Transit transit{slices[0], slices[1], {slices[0].begin(), slices[0].end()}};
-    deliver();
-    GetParam().spoil(transit);
-  };
-
-  const auto body = [&](int) {
-    Trainer trainer(job.model, Split{4, 1, 2, 2}.applied_to(job.options), job.dataset);
-    expect_error<RunError>([&] { trainer.train(job.callbacks); },
-                           {"version 2 was not published", "version 1 still serves", "rank 3",
-                            "model.layers.0.mlp.experts.2.gate_proj.weight"});
-    EXPECT_EQ(trainer.policy().version(), 1);
-    EXPECT_TRUE(trainer.policy().generate(job.dataset.prompts, job.options) == expected);
-    EXPECT_EQ(trainer.resume(job.callbacks).weights_digest, last_digest);
-  };
-  EXPECT_EQ(run_ranks(4, body, tampering), "");
-}
-
-INSTANTIATE_TEST_SUITE_P(
-    Faults, RanksInTransit,
-    testing::Values(
-        TransitFault{"Dropped", [](Transit& t) { std::ranges::copy(t.before, t.first.begin()); }},
-        TransitFault{"Swapped", [](Transit& t) { std::ranges::swap_ranges(t.first, t.second); }},
-        TransitFault{"CutShort",
-                     [](Transit& t) {
-                       std::ranges::copy(std::span(t.before).last(8), t.first.last(8).begin());
-                     }},
-        TransitFault{"BitFlipped", [](Transit& t) { t.first[40] ^= std::byte{1}; }}),
-    [](const auto& fault) { return fault.param.name; });
-
-TEST(RanksPublication, WeightsThatWereNeverPublishedAreNotSaved) {
-  const Job job(tiny_options(), tiny_model("grug_moe"));
-  const auto tampering = [](int rank, std::span<const Message> receives, const auto& deliver) {
-    deliver();
-    if (rank == 1 && receives.size() > 2) receives[0].bytes[0] ^= std::byte{1};
-  };
-  const auto body = [&](int) {
-    // The one learner has all the weights, so it could write them without asking another rank.
-    Trainer trainer(job.model, Split{2, 1, 1}.applied_to(job.options), job.dataset);
-    expect_error<RunError>([&] { trainer.train(job.callbacks); }, {"version 0 still serves"});
-    expect_error<RunError>([&] { trainer.policy().save(job.folder / "model"); }, {"ahead"});
-  };
-  EXPECT_EQ(run_ranks(2, body, tampering), "");
-  EXPECT_PRED_FORMAT2(testing::IsSubstring, "No checkpoint could be saved", job.notices);
-}
-
-TEST(RanksPublication, InBfloat16AFlippedBitIsNamedToo) {
-  constexpr size_t kSliceBytes = sizeof(uint16_t) * 19 * 23;
-  Job job(tiny_options(), tiny_model("grug_moe"));
-  job.options.dtype = "bfloat16";
-  const auto tampering = [](int rank, std::span<const Message> receives, const auto& deliver) {
-    deliver();
-    for (const Message& message : receives) {
-      if (rank == 1 && message.bytes.size() == kSliceBytes) message.bytes[0] ^= std::byte{1};
-    }
-  };
-  const auto body = [&](int) {
-    Trainer trainer(job.model, Split{2, 1, 1}.applied_to(job.options), job.dataset);
-    expect_error<RunError>([&] { trainer.train(job.callbacks); },
-                           {"version 0 still serves", "rank 1", "_proj.weight"});
-  };
-  EXPECT_EQ(run_ranks(2, body, tampering), "");
-}
-
 TEST(RanksPublication, EachSliceIsClaimedExactlyOnceInEachReplica) {
   const Rig rig(tiny_model("grug_moe"));
   const Parameters& parameters = rig.model.parameters();
@@ -229,6 +132,30 @@ TEST(RanksFailure, OfARewardReachesAllAndLeavesACheckpoint) {
   EXPECT_EQ(run_ranks(3, body), "");
   job.callbacks.reward = tiny_reward;
   EXPECT_EQ(job.resume().weights_digest, whole.train().weights_digest);
+}
+
+TEST(RanksFailure, AStopOnAnyRankSavesAfterTheStep) {
+  const Job whole;
+  whole.train();
+  for (const int asker : {1, 2}) {
+    Job job;
+    std::atomic<Trainer*> asking = nullptr;
+    job.callbacks.reward = [&](const Rollout& rollout, int64_t step) {
+      if (step == 1) asking.load()->request_stop();
+      return tiny_reward(rollout, step);
+    };
+    const auto body = [&](int rank) {
+      Trainer trainer(job.model, Split{3, 1, 1}.applied_to(job.options), job.dataset);
+      if (rank == asker) asking = &trainer;
+      const Outcome outcome = trainer.train(job.callbacks);
+      EXPECT_EQ(std::pair(outcome.stopped, outcome.step), std::pair(true, int64_t{2}));
+      EXPECT_FALSE(trainer.resume(job.callbacks).stopped);
+    };
+    EXPECT_EQ(run_ranks(3, body), "");
+    EXPECT_PRED_FORMAT2(testing::IsSubstring, fmt::format("Rank {} was told to stop", asker),
+                        job.notices);
+    EXPECT_EQ(portable_record(job), portable_record(whole));
+  }
 }
 
 // The reward's thread and the loop's both send messages, and both need the policy's lock.

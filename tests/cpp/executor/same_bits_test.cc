@@ -71,6 +71,24 @@ TEST_P(RanksMatchOneProcess, WhenSavedOnFourAndResumedOnOneOrThree) {
   }
 }
 
+TEST_P(RanksMatchOneProcess, WithPacksSplitAndResumedUnderAnotherLayoutAtEveryStep) {
+  Job whole(tiny_options(), model());
+  set_mode(whole);
+  whole.options.prompts_per_step = 5;
+  whole.options.pack_tokens = 45;
+  whole.options.beta = 0.1;
+  whole.train();
+  Job job(whole.options, model());
+  int64_t steps = 0;
+  for (const Split& split : {Split{4, 2}, Split{3}, Split{5, 3, 2, 2}}) {
+    job.options.stop_after_steps = ++steps;
+    job.options.micro_batch_tokens = steps == 2 ? 64 : 32;
+    job.options.gradient_checkpointing = steps == 1;
+    train_on(split, job, steps > 1);
+  }
+  EXPECT_EQ(portable_record(job), portable_record(whole));
+}
+
 INSTANTIATE_TEST_SUITE_P(Models, RanksMatchOneProcess,
                          testing::Combine(testing::Values("grug_moe", "llama"),
                                           testing::ValuesIn(kModes)));
@@ -164,6 +182,45 @@ TEST(RanksMatch, InEveryArchitectureWithSplitGroups) {
 TEST(RanksMatch, WhenOneExpertGetsEveryToken) {
   const std::string record = expect_same_bits(lopsided_snowball(1), [](Job&) {});
   EXPECT_PRED_FORMAT2(testing::IsSubstring, "router/dead_experts 0.8\n", record);
+}
+
+// Teams of five bring one rank more than twice what a round takes, and the rounds cut their packs.
+TEST(RanksMatch, WhenOneExpertGetsEveryTokenInSeveralRounds) {
+  for (const char* mode : {"float32", "bfloat16", "hopper"}) {
+    for (const bool recomputed : {false, true}) {
+      SCOPED_TRACE(fmt::format("{}, recomputed: {}", mode, recomputed));
+      const auto change = [&](Job& job) {
+        job.options = with_adapters(in_mode(job.options, mode), recomputed && mode[0] == 'b');
+        job.options.max_steps = 1;
+        job.options.prompts_per_step = 6;
+        job.options.pack_tokens = 40;
+        job.options.micro_batch_tokens = 32;
+        job.options.gradient_checkpointing = recomputed;
+        job.dataset = tiny_dataset({45, 30, 3, 61, 27, 39});
+      };
+      expect_same_bits(lopsided_snowball(1), change, {{5, 5}, {6, 3, 3, 3}});
+    }
+  }
+}
+
+// Its experts are large enough for WholeChains.
+TEST(RanksMatch, WhenSplitPacksHoldRowsBack) {
+  const Path model = tiny_model("mixtral", R"({"hidden_size": 520, "intermediate_size": 520,
+      "num_hidden_layers": 1, "num_local_experts": 3, "num_experts_per_tok": 2})");
+  const auto record_on = [&](const Split& split, std::optional<int64_t> micro_batch_tokens) {
+    Job job(supervised_options(), model);
+    job.options.max_steps = 1;
+    job.options.save_steps = 0;
+    job.options.pack_tokens = 200;
+    job.options.micro_batch_tokens = micro_batch_tokens;
+    job.dataset = tiny_examples({450, 90, 150, 40});
+    train_on(split, job);
+    return portable_record(job);
+  };
+  const std::string whole = record_on({}, std::nullopt);
+  for (const Split& split : {Split{1}, Split{2}, Split{3, 3}}) {
+    EXPECT_EQ(record_on(split, 96), whole) << split.name();
+  }
 }
 
 TEST(RanksMatch, InGenerationAndScoringAfterTraining) {

@@ -116,7 +116,7 @@ TEST(Concurrency, AParameterOfSeveralPiecesLoadsAsIfItWereWhole) {
     store.with_master([&](const MasterWeights& master) {
       for (const ParameterId id : model.parameters_of(0)) {
         const Tensor whole = master.value(id);
-        EXPECT_EQ(master.digest_of(id), tensor_digests(*device, {&whole, 1}).front());
+        EXPECT_EQ(master.digest_of(id), device->digests({&whole, 1}).front());
         if (!model.parameters()[id].is_matrix()) continue;
         const Packing packing{
             whole, device->empty_packed(whole.rows(), whole.cols(), WeightFormat::kFloat32)};
