@@ -11,7 +11,8 @@ from typing import Any
 import agent_workload
 import workload
 
-from zerodrift import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+import zerodrift
+from zerodrift import GRPOConfig, GRPOTrainer
 
 
 class Turns:
@@ -47,14 +48,15 @@ def agent_trainer(model: str, options: dict[str, Any]) -> GRPOTrainer:
     return GRPOTrainer(model, agent_workload.reward, args, rows, environment_factory=factory)
 
 
-def sft_trainer(model: str, options: dict[str, Any]) -> SFTTrainer:
+def sft_trainer(model: str, options: dict[str, Any]) -> "zerodrift.SFTTrainer":
+    """The class is looked up late, since a baseline that runs this file may not have it."""
     options = {
         "prompts_per_step": len(workload.ROW_TOKENS),
         "train_sampling_strategy": "sequential",
         "router_aux_loss_coef": 0.0,
     } | options
     rows = workload.supervised_rows(model, options["max_steps"])
-    return SFTTrainer(model, SFTConfig(**options), train_dataset=rows)
+    return zerodrift.SFTTrainer(model, zerodrift.SFTConfig(**options), train_dataset=rows)
 
 
 def main() -> None:

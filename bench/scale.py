@@ -121,19 +121,22 @@ def ranks() -> None:
     harness.table(
         ["moe-s", "Step", "Speed", "Publication", "Planned state", "Peak resident", "Digest"]
     )
-    layouts = {
-        count: {"threads": 1 if count > 1 else 2, "expert_parallel": count} for count in (1, 2, 4)
-    }
-    commands = [[*MPIRUN, count, *harness.ours("moe-s", own)] for count, own in layouts.items()]
+    packed = {"pack_tokens": workload.pack_tokens(workload.PROMPTS_PER_STEP // 2)}
+    layouts = [
+        (count, {"threads": 1 if count > 1 else 2, "expert_parallel": count} | packs)
+        for count, packs in ((1, {}), (2, {}), (2, packed), (4, {}))
+    ]
+    commands = [[*MPIRUN, count, *harness.ours("moe-s", own)] for count, own in layouts]
     results = harness.race(10, commands)
     states = [
         sum(plan("moe-s", options, count)["parts"][part] for part in STATE)
-        for count, options in layouts.items()
+        for count, options in layouts
     ]
-    for (count, options), result, state in zip(layouts.items(), results, states, strict=True):
+    for (count, options), result, state in zip(layouts, results, states, strict=True):
         share = statistics.median(step["publication_share"] for step in result.steps)
+        note = ", with packs" if "pack_tokens" in options else ""
         harness.row(
-            f"{count} rank(s) of {options['threads']} thread(s)",
+            f"{count} rank(s) of {options['threads']} thread(s){note}",
             f"{result.seconds:.2f} s",
             f"{result.speedup(results[0]):.0%}",
             f"{share:.1%} of a step",

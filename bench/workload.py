@@ -163,6 +163,11 @@ def random_texts(model: str | Path, lengths: list[int]) -> list[str]:
     return [" ".join(f"w{index}" for index in generator.choices(ids, k=k)) for k in lengths]
 
 
+def pack_tokens(groups: int) -> int:
+    """What puts this many groups in a pack. A completion's last token takes no row."""
+    return groups * (PROMPT_TOKENS + NUM_GENERATIONS * (NEW_TOKENS - 1))
+
+
 def prompt_rows(model: str | Path, count: int) -> list[dict[str, str]]:
     return [{"prompt": text} for text in random_texts(model, [PROMPT_TOKENS] * count)]
 

@@ -37,8 +37,13 @@ SNOWBALL = {
     "moe_intermediate_size": 8,
     "shared_expert_intermediate_size": 16,
 }
-# All that differs from the recipe. There is a group for each sampler.
-SCALED_DOWN = {"max_steps": 2, "prompts_per_step": SAMPLERS, "max_completion_length": 3}
+# All that differs from the recipe. There is a group for each sampler, and two fill a pack.
+SCALED_DOWN = {
+    "max_steps": 2,
+    "prompts_per_step": SAMPLERS,
+    "max_completion_length": 3,
+    "pack_tokens": 60,
+}
 LAYOUT = {
     "expert_parallel": LEARNERS,
     "sampler_ranks": SAMPLERS,
@@ -112,6 +117,7 @@ def check_updates(run: Path) -> Iterator[tuple[bool, str]]:
 def check_work(run: Path) -> Iterator[tuple[bool, str]]:
     options = json.loads((run / "run.json").read_text())["options"]
     yield options["dtype"] == "bfloat16", f"the arithmetic is {options['dtype']}"
+    yield options["pack_tokens"] == SCALED_DOWN["pack_tokens"], "gradients are sent by the pack"
     shortest = min(
         len(line["prompt_ids"]) + len(line["completion_ids"])
         for line in read_log(run / "rollouts.jsonl")

@@ -37,6 +37,7 @@ struct Trainer::State {
       : dataset(std::move(rows)), data_digest(digest_of(dataset)) {
     const std::shared_ptr<Communicator> ranks = world();
     const ProcessGroup all(*ranks, {0, ranks->size()});
+    ranks->set_timeout(Options().rank_timeout);  // until the options have been checked
     check_ranks_agree(all, options, data_digest);
     agree(all, [&] {
       engine = std::make_shared<Policy::State>(
@@ -85,7 +86,7 @@ struct Trainer::State {
     Executor& executor = *engine->executor;
     Outcome outcome;
     try {
-      executor.begin_run(!has_run, callbacks.on_notice);
+      executor.begin_run(!has_run);
       outcome = train(callbacks, checkpoint, notices);
     } catch (...) {
       executor.end_run();

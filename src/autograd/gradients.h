@@ -51,7 +51,8 @@ class Gradients {
   // for the next call go into `waiting`, to be copied once `sum` has run.
   void cut_chains(const RowRun& run, OpenPack& pack, WeightGradient& sum,
                   std::vector<Copy>& waiting) const;
-  // These two are accumulate(): the first regroups the rows, and passes them to the second.
+  // The two halves of accumulate(). regroup() drops frozen weights' terms, and passes the others
+  // through WholeChains to `sum`.
   void regroup(std::span<const GradientTerm> terms, const WholeChains::Sum& sum);
   void add_to_totals(std::span<const GradientTerm> terms);
   bool holds_rows(ParameterId weight) const { return whole_chains_.holds(weight); }

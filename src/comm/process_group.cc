@@ -9,7 +9,8 @@
 namespace zerodrift {
 namespace {
 
-// A message's size and its first bytes, so that a short one takes a single exchange.
+// A message's size and its first bytes, so that a short one takes a single exchange. There is room
+// for the row counts of 256 experts, which a team exchanges in every layer.
 struct Header {
   size_t size = 0;
   std::array<std::byte, 1272> first{};

@@ -125,17 +125,14 @@ std::vector<GroupScores> Executor::score(const rpc::Score& request) {
   return std::move(all.scores);
 }
 
-void Executor::begin_run(bool new_reference, std::function<void(const std::string&)> on_notice) {
-  on_notice_ = std::move(on_notice);
+void Executor::begin_run(bool new_reference) {
+  notices_.clear();
   unpacked_.reset();
   if (learners().size() > 1 && !context_.options.pack_tokens) unpacked_.emplace(Unpacked());
   workers_.call(learners(), rpc::BeginRun{new_reference});
 }
 
-void Executor::end_run() {
-  on_notice_ = nullptr;
-  workers_.call(learners(), rpc::EndRun{});
-}
+void Executor::end_run() { workers_.call(learners(), rpc::EndRun{}); }
 
 void Executor::sync_reference() {
   check_master_is_live();

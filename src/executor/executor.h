@@ -5,6 +5,7 @@
 #include <future>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "executor/worker_group.h"
@@ -52,8 +53,10 @@ class Executor {
   Service& service();
 
   // Gradients and moments exist between these two. The calls after them need those.
-  void begin_run(bool new_reference, std::function<void(const std::string&)> on_notice = {});
+  void begin_run(bool new_reference);
   void end_run();
+  // What the user should be told of the commits and restores since the last call.
+  std::vector<std::string> take_notices() { return std::exchange(notices_, {}); }
 
   // Moves the KL reference towards the live weights, under sync_ref_model.
   void sync_reference();
@@ -109,13 +112,12 @@ class Executor {
   void advise_packs(const Metrics& metrics);
   // Takes over a request to stop that was made on another rank.
   void poll_stops();
-  void notice(const std::string& text) const;
 
   WorkerContext context_;
   PreparedUpdate pending_;  // the local worker's; guarded by the policy's lock
   WorkerGroup workers_;
   std::atomic<bool> ranks_in_episodes_ = false;
-  std::function<void(const std::string&)> on_notice_;
+  std::vector<std::string> notices_;
   // The last batch, while the run has yet to be told what pack_tokens would save.
   struct Unpacked {
     int64_t groups = 0;

@@ -4,10 +4,6 @@
 
 namespace zerodrift {
 
-void Executor::notice(const std::string& text) const {
-  if (on_notice_) on_notice_(text);
-}
-
 void Executor::measure_traffic(Metrics& metrics) {
   const auto replies = workers_.call(everyone(), rpc::CountTraffic{});
   for (size_t rank = 0; rank < replies.size(); ++rank) {
@@ -21,7 +17,7 @@ void Executor::measure_traffic(Metrics& metrics) {
           .add(static_cast<double>(bytes));
     }
     if (sent.repeated == 0) continue;
-    notice(fmt::format(
+    notices_.push_back(fmt::format(
         "{} that rank {} sent failed a checksum, and was sent again. No result is affected, but a "
         "link or a host's memory may be faulty.",
         format_bytes(sent.repeated), rank));
@@ -38,7 +34,7 @@ void Executor::advise_packs(const Metrics& metrics) {
   unpacked_.reset();
   const double packed = gradients * static_cast<double>(packs) / static_cast<double>(groups) +
                         weights / static_cast<double>(ceil_div(groups, packs));
-  notice(fmt::format(
+  notices_.push_back(fmt::format(
       "Without pack_tokens, this step's {} groups sent {} of gradients and weights between the "
       "learners. With pack_tokens {} that would be about {}. It changes the order of sums, so a "
       "run cannot take it up on a resume.",
@@ -53,7 +49,8 @@ void Executor::poll_stops() {
   for (size_t rank = 1; rank < replies.size(); ++rank) {
     if (!replies[rank].requested) continue;
     own->request(replies[rank].signal);
-    return notice(fmt::format("Rank {} was told to stop.", rank));
+    notices_.push_back(fmt::format("Rank {} was told to stop.", rank));
+    return;
   }
 }
 

@@ -74,7 +74,7 @@ int64_t Executor::stage_and_verify(int64_t version) {
         fail<RunError>("version {} was not published in {} tries, and version {} still serves: {}",
                        version, attempt, context_.policy.version(), error.what());
       }
-      notice(fmt::format("Version {} is sent again, since {}.", version, error.what()));
+      notices_.push_back(fmt::format("Version {} is sent again, since {}.", version, error.what()));
     }
   }
 }
@@ -175,8 +175,8 @@ void Executor::restore(const Path& folder, int64_t version, const std::string& d
   const Published published = publish(version, changed, kPartlyRead);
   if (context_.alone()) return;
   workers_.call(everyone(), rpc::CountTraffic{});  // it is no step's traffic
-  notice(fmt::format("Version {} is published again, with {} expert slices verified.", version,
-                     published.slices_verified));
+  notices_.push_back(fmt::format("Version {} is published again, with {} expert slices verified.",
+                                 version, published.slices_verified));
 }
 
 }  // namespace zerodrift

@@ -22,7 +22,7 @@ class Queues {
   Range experts_of(int64_t receiver) const {
     return RankLayout::experts_of(receiver, team(), std::ssize(loads_[0].rows));
   }
-  // Of the sender's sorted rows, like the next.
+  // This and rows_in_round() give a range of the sender's rows, which are sorted by expert.
   Range rows_for(int64_t sender, Range experts) const {
     return {starts_[sender][experts.begin], starts_[sender][experts.end]};
   }

@@ -108,8 +108,10 @@ LearnerOutput LearnerWorker::handle(const rpc::Score& message) {
   const WorkLimits limits = own_limits(admission.limits);
   StageWeights weights(context_, weight_transport_,
                        message.under_reference ? &reference_.value() : nullptr);
-  // Among ranks, scoring by packs gathers the weights once for each.
-  const int64_t pack_tokens = context_.alone() ? 1 : context_.options.pack_tokens.value_or(1);
+  // Among ranks, scoring by packs gathers the weights once for each. The plan covers only the packs
+  // of a step, and a call from outside the run may bring more groups than that.
+  const int64_t pack_tokens =
+      context_.alone() || message.outside ? 1 : context_.options.pack_tokens.value_or(1);
   const auto share =
       own_share(plan_scoring(message.groups, limits, pack_tokens), message.groups, limits);
   return score(runtime(weights, limits, message.outside ? nullptr : context_.stop_flag()),

@@ -53,7 +53,7 @@ std::future<StageWeights::Gathered> StageWeights::start_gathering(int64_t stage)
     return true;
   });
   if (ids.empty()) return {};
-  // They are looked up on this thread, since on rank 0 it holds the policy's lock.
+  // The gathering thread must not ask for the policy's lock, which on rank 0 this one holds.
   std::vector<Tensor> sources(resident_.weights.size());
   context_.policy.with_master([&](const MasterWeights& master) {
     for (const ParameterId id : ids) {
@@ -61,7 +61,13 @@ std::future<StageWeights::Gathered> StageWeights::start_gathering(int64_t stage)
     }
   });
   return std::async(std::launch::async, [this, ids = std::move(ids), sources = std::move(sources)] {
-    return gather(ids, sources);
+    try {
+      return gather(ids, sources);
+    } catch (const std::exception& error) {
+      // Other ranks wait for this thread, and the main one may be waiting for them.
+      context_.communicator.abort(error.what());
+      throw;  // not reached, which the compiler cannot see through a virtual call
+    }
   });
 }
 

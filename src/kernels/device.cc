@@ -47,8 +47,8 @@ Buffer Device::allocate_pinned(int64_t bytes) {
   return {memory, memory->data()};
 }
 
-// Leaves are of 32-bit words. BF16 rows of an even width pass for those, and others are widened,
-// since a slice of them may begin in the middle of a word.
+// The kernel hashes 32-bit words. BF16 rows of an even width are read as such, two values to a
+// word. Others are widened, since a slice of them may begin in the middle of a word.
 std::vector<Digest> Device::digests(std::span<const Tensor> tensors) {
   std::vector<Digest> result;
   std::vector<Tensor> words;

@@ -76,8 +76,8 @@ Costs::Sizes Costs::sizes(const Workload& work, const WorkLimits& limits) const 
       .split = rows > limits.chunk_rows};
 }
 
-// For each of a rank's own `rows`. At worst its experts work on a full round of the team's rows,
-// and it holds those as they arrive and as they leave.
+// In bytes for each of the `rows` in a rank's own chunk. At worst its experts work on a full round
+// of the team's rows, and it holds those as they arrive and as they leave.
 StageCost Costs::layer_in_team(int64_t layer, int64_t team, int64_t rows,
                                const WorkLimits& limits) const {
   const StageCost& alone = stages_.layers[layer];

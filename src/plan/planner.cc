@@ -121,7 +121,8 @@ int64_t Planner::transfer_batch() const {
 }
 
 // The weights that a learner gathers for one stage and for the next, and the batches of arriving
-// tensors. Weights and partials arrive at once, but then one of the two is a layer's.
+// tensors. A batch of weights and one of partials may arrive at once, but never both for the
+// embedding or the head.
 Workload::Transfers Planner::stage_transfers(const Options& options, const RankLayout& layout,
                                              int64_t rank) const {
   if (layout.size() == 1) return {};

@@ -50,7 +50,7 @@ class RankLayout {
   }
   // Whether the rank has it in memory all the time. The rest is gathered while in use.
   bool keeps(int64_t rank, ParameterId id) const;
-  // Whether it is among that rest, for a pass under the live version or under the KL reference.
+  // Whether the rank gathers it for a pass under the live version, or under the KL reference.
   bool gathers(int64_t rank, ParameterId id, bool reference) const {
     return parameters_[id].trained && learns_with(rank, id) &&
            !(reference ? has_one_learner(id) : keeps(rank, id));

@@ -127,7 +127,8 @@ class Estimator {
     return rank;
   }
 
-  // A stage that follows itself is gathered once: the head, and the entry between two rounds.
+  // A round of packs gathers each layer going forward and again going back. The head's weights
+  // serve both ways, and the entry's stay from the end of one round for the start of the next.
   void gather(const LearnerPass& pass, int64_t stage, ParameterId id) {
     const int64_t rounds = ceil_div(std::ssize(pass.packs), layout_.learners().size());
     int64_t times = rounds;
@@ -165,7 +166,7 @@ class Estimator {
     }
   }
 
-  // To the experts and back, with `bytes` for each element over all of a row's trips one way.
+  // Rows go to their experts and return. `bytes` is an element's size, summed over the passes.
   void dispatch(int64_t stage, Range team, int64_t rank, double rows, double bytes) {
     if (stage < 0 || stage >= model_.layers()) return;
     const MoeSpec* moe = model_.spec().layers[stage].moe();

@@ -25,6 +25,7 @@ Outcome Run::train() {
   const int64_t total = record_.length.total();
   const int64_t last = std::min(total, options_.stop_after_steps.value_or(total));
   try {
+    pass_on_notices();
     call_out(setup_.callbacks.on_start, loop_->steps_done());
     while (loop_->steps_done() < last) {
       setup_.stop.throw_if_requested();
@@ -59,6 +60,10 @@ std::optional<int64_t> Run::best_step() const {
   return setup_.callbacks.best_step ? call_for(setup_.callbacks.best_step) : std::nullopt;
 }
 
+void Run::pass_on_notices() {
+  for (const std::string& text : setup_.executor.take_notices()) notice(text);
+}
+
 void Run::load_best() {
   const std::optional<int64_t> step = best_step();
   if (!step) return;
@@ -71,6 +76,7 @@ void Run::load_best() {
   const Checkpoint best = Checkpoint::open(folder);
   if (best.digest() != policy_.digest().hex()) {
     setup_.executor.restore(best.folder, best.state.at("policy_version"), best.digest());
+    pass_on_notices();
   }
   notice(fmt::format("The final model is the best one, that of step {}.", *step));
 }
@@ -101,6 +107,7 @@ void Run::step() {
   const std::string line = logs_.append(result, *source_);
   can_save_ = true;
 
+  pass_on_notices();
   if (!result.report.notice.empty()) notice(result.report.notice);
   call_out(setup_.callbacks.on_step, line);
 }

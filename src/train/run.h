@@ -49,6 +49,7 @@ class Run {
   void make_loop();
   void step();
   std::optional<int64_t> best_step() const;
+  void pass_on_notices();  // the executor's
   void load_best();
   void export_model() const;
   void save(bool prune = true);

@@ -21,6 +21,16 @@ def signal_rank(target, number):
     os.kill(int(Path(f"{run}-pid-{target}").read_text()), number)
 
 
+def dawdle():
+    """Outlasts rank_timeout. As a C library's call might, it keeps the GIL too."""
+    ctypes.PyDLL(None).sleep(2 * int(args.rank_timeout))
+
+
+class SlowUpload:
+    def on_save(self, *_, **__):
+        dawdle()
+
+
 def reward(completion_ids, trainer_state, **_):
     assert rank == 0
     # The third step has sampled, and has not learned yet.
@@ -38,13 +48,14 @@ def reward(completion_ids, trainer_state, **_):
         if mishap == "freeze":
             signal_rank(2, signal.SIGSTOP)
         if mishap == "dawdle":
-            # As a C library's call would, this keeps the GIL too.
-            ctypes.PyDLL(None).sleep(2 * int(args.rank_timeout))
+            dawdle()
     return variety(completion_ids)
 
 
 args = GRPOConfig(run, **{**SMALL_RUN, **json.loads(options)})
 trainer = GRPOTrainer(model, reward, args, toy.rows()[:6], eval_dataset=toy.rows()[6:9])
+if mishap == "dawdle":
+    trainer.add_callback(SlowUpload())
 if mishap == f"rank {rank} leaves":
     sys.exit()
 if mishap == f"rank {rank} evaluates first":

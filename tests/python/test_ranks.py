@@ -128,9 +128,9 @@ def test_a_rank_that_stops_answering_is_named_and_costs_no_bit(model, unbroken, 
 
 
 @needs_mpi
-def test_a_long_reward_is_not_taken_for_a_silent_rank(model, unbroken, tmp_path):
+def test_a_long_reward_or_save_is_not_taken_for_a_silent_rank(model, unbroken, tmp_path):
     folder = tmp_path / "run"
-    finished = mpirun(2, script(model, folder, "dawdle", rank_timeout=3))
+    finished = mpirun(2, script(model, folder, "dawdle", rank_timeout=2))
     assert finished.status == 0, finished.err
     assert result_of(folder) == result_of(unbroken)
 

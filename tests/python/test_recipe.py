@@ -20,6 +20,7 @@ SIZES = {
     "num_generations": 16,
     "max_prompt_length": 1664,
     "max_completion_length": 6528,
+    "pack_tokens": 32768,
 }
 ALGORITHM = {
     **MARIN_OPTIONS,

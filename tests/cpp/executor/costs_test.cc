@@ -81,6 +81,23 @@ TEST(RanksMemory, StaysWithinThePlanWithPacksOfGroupsOrOfExamples) {
   }
 }
 
+TEST(RanksMemory, ScoringMoreGroupsThanAStepHasTakesNoMoreMemory) {
+  Job job;
+  job.options.pack_tokens = 1 << 20;
+  const auto body = [&](int) {
+    const Policy policy = Trainer(job.model, job.options, job.dataset).policy();
+    const std::vector<Group> one =
+        policy.generate(std::vector{job.dataset.prompts[1]}, job.options).groups;
+    const auto peak_of = [&](size_t groups) {
+      policy.score(std::vector(groups, one[0]), job.options);
+      return Engine::of(policy).device->memory_use().peak;
+    };
+    const int64_t few = peak_of(2);
+    EXPECT_EQ(peak_of(60), few);
+  };
+  EXPECT_EQ(run_ranks(2, body), "");
+}
+
 // The experts are large enough for WholeChains.
 TEST(RanksMemory, StaysWithinThePlanWhenSplitPacksHoldRowsBack) {
   Options options = supervised_options();

@@ -158,6 +158,40 @@ TEST(RanksFailure, AStopOnAnyRankSavesAfterTheStep) {
   }
 }
 
+// Rank 1 fails to gather the next stage, and rank 0 fails in this one.
+TEST(RanksFailure, OnBothOfTheLearnersThreadsEndsTheJob) {
+  const Job job;
+  std::atomic<int> gatherings = 0;
+  const auto tampering = [&](const Exchange& call, const auto& deliver) {
+    if (call.rank == 1 && call.channel == Channel::kPrefetch && ++gatherings > 2) {
+      throw RunError("out of memory");
+    }
+    if (call.rank == 0 && call.channel == Channel::kMain && gatherings > 0) {
+      throw RunError("out of memory");
+    }
+    deliver();
+  };
+  const auto body = [&](int) {
+    Trainer(job.model, Split{3, 2, 1}.applied_to(job.options), job.dataset).train(job.callbacks);
+  };
+  EXPECT_PRED_FORMAT2(testing::IsSubstring, "out of memory", run_ranks(3, body, tampering));
+}
+
+TEST(RanksFailure, OfANoticeAfterTheUpdateCostsNoBit) {
+  Job whole;
+  whole.options.prompts_per_step = 3;
+  Job job(whole.options);
+  job.callbacks.on_notice = [](const std::string& text) {
+    if (text.starts_with("Without pack_tokens")) throw RunError("the terminal is gone");
+  };
+  const auto body = [&](int) {
+    Trainer trainer(job.model, job.options, job.dataset);
+    expect_error<RunError>([&] { trainer.train(job.callbacks); }, {"the terminal is gone"});
+  };
+  EXPECT_EQ(run_ranks(2, body), "");
+  EXPECT_EQ(job.resume().weights_digest, whole.train().weights_digest);
+}
+
 // The reward's thread and the loop's both send messages, and both need the policy's lock.
 TEST(RanksCallbacks, ARewardThatScoresWhileTheLoopGoesOnChangesNothing) {
   Job whole;

@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include "executor/cluster.h"
+#include "io/safetensors.h"
 #include "support/errors.h"
 
 namespace zerodrift::test {
@@ -11,25 +12,36 @@ std::string shard_name(int64_t rank, int64_t learners) {
   return fmt::format("model-{:05}-of-{:05}.safetensors", rank + 1, learners);
 }
 
+void expect_the_model_of_one_process(const Path& model) {
+  Job alone(tiny_options(), model);
+  alone.options.stop_after_steps = 1;
+  const Job many(alone.options, model);
+  const std::string digest = alone.train().weights_digest;
+  train_on({5, 2, 1}, many);
+  const Path checkpoint = many.folder / "checkpoint-1";
+  for (int64_t rank = 0; rank < 4; ++rank) {
+    EXPECT_TRUE(std::filesystem::exists(checkpoint / shard_name(rank, 4))) << rank;
+  }
+  const Policy loaded(checkpoint);
+  EXPECT_EQ(loaded.weights_digest(), digest);
+  loaded.save(many.folder / "joined");
+  EXPECT_EQ(file_digest(many.folder / "joined" / "model.safetensors"),
+            file_digest(alone.folder / "checkpoint-1" / "model.safetensors"));
+}
+
 // Some families store all of a layer's experts in one tensor, which then has several owners.
 TEST(RanksCheckpoint, IsAnOrdinaryModelInEveryArchitecture) {
   for (const char* architecture : kArchitectures) {
     SCOPED_TRACE(architecture);
-    Job alone(tiny_options(), tiny_model(architecture));
-    alone.options.stop_after_steps = 1;
-    const Job many(alone.options, alone.model);
-    const std::string digest = alone.train().weights_digest;
-    train_on({5, 2, 1}, many);
-    const Path checkpoint = many.folder / "checkpoint-1";
-    for (int64_t rank = 0; rank < 4; ++rank) {
-      EXPECT_TRUE(std::filesystem::exists(checkpoint / shard_name(rank, 4))) << rank;
-    }
-    const Policy loaded(checkpoint);
-    EXPECT_EQ(loaded.weights_digest(), digest);
-    loaded.save(many.folder / "joined");
-    EXPECT_EQ(file_digest(many.folder / "joined" / "model.safetensors"),
-              file_digest(alone.folder / "checkpoint-1" / "model.safetensors"));
+    expect_the_model_of_one_process(tiny_model(architecture));
   }
+}
+
+TEST(RanksCheckpoint, TakesLargeParametersAPieceAtATime) {
+  static_assert(int64_t{64} * 16400 > kPieceElements);
+  expect_the_model_of_one_process(
+      tiny_model("gpt_oss", R"({"hidden_size": 64, "intermediate_size": 16400, "layer_types": null,
+          "num_hidden_layers": 1, "num_local_experts": 2, "num_experts_per_tok": 1})"));
 }
 
 TEST(RanksCheckpoint, WithADamagedShardIsRefused) {

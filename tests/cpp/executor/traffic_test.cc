@@ -3,7 +3,7 @@
 
 #include <array>
 #include <atomic>
-#include <latch>
+#include <future>
 #include <numeric>
 #include <set>
 
@@ -267,18 +267,19 @@ TEST_F(RanksEstimate, TheNextLayersWeightsArriveWhileThisOneRuns) {
     return bytes;
   };
   std::atomic<int64_t> awaited = through_second_layer();
-  std::latch second_layer_is_here(1);
+  std::promise<void> second_layer_is_here;
+  const std::future<void> arrival = second_layer_is_here.get_future();
   bool held = false;
   measure({3, 2, 1}, [&](const Exchange& call, const auto& deliver) {
     const bool sends_rows = !call.sends.empty() && call.sends[0].bytes.size() == kRowsBytes;
-    if (call.rank == 0 && call.channel == Channel::kMain && sends_rows) {
-      held = true;
-      second_layer_is_here.wait();
+    if (call.rank == 0 && call.channel == Channel::kMain && sends_rows &&
+        !std::exchange(held, true)) {
+      EXPECT_EQ(arrival.wait_for(std::chrono::minutes(1)), std::future_status::ready);
     }
     deliver();
     if (call.rank != 0 || call.channel != Channel::kPrefetch) return;
     for (size_t i = 0; i + 1 < call.receives.size(); ++i) {
-      if ((awaited -= std::ssize(call.receives[i].bytes)) == 0) second_layer_is_here.count_down();
+      if ((awaited -= std::ssize(call.receives[i].bytes)) == 0) second_layer_is_here.set_value();
     }
   });
   EXPECT_TRUE(held);
