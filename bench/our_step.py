@@ -30,9 +30,9 @@ def grpo_trainer(model: str, options: dict[str, Any]) -> GRPOTrainer:
         "ignore_eos": True,
         "shuffle_dataset": False,
     } | options
-    loss_func = options.pop("loss_func", None)
+    hooks = {"loss_func": options.pop("loss_func")} if "loss_func" in options else {}
     rows = workload.prompt_rows(model, options["max_steps"] * options["prompts_per_step"])
-    return GRPOTrainer(model, workload.reward, GRPOConfig(**options), rows, loss_func=loss_func)
+    return GRPOTrainer(model, workload.reward, GRPOConfig(**options), rows, **hooks)
 
 
 def agent_trainer(model: str, options: dict[str, Any]) -> GRPOTrainer:

@@ -87,7 +87,7 @@ TEST(RanksMemory, ScoringMoreGroupsThanAStepHasTakesNoMoreMemory) {
   const auto body = [&](int) {
     const Policy policy = Trainer(job.model, job.options, job.dataset).policy();
     const std::vector<Group> one =
-        policy.generate(std::vector{job.dataset.prompts[1]}, job.options).groups;
+        policy.generate(std::span(job.dataset.prompts).first(1), job.options).groups;
     const auto peak_of = [&](size_t groups) {
       policy.score(std::vector(groups, one[0]), job.options);
       return Engine::of(policy).device->memory_use().peak;

@@ -2,6 +2,7 @@
 // holds a second, scored batch. Their files are never written again: every release must open them
 // as they are.
 #include "api/inspect.h"
+#include "executor/cluster.h"
 #include "support/errors.h"
 #include "support/hooks.h"
 #include "support/job.h"
@@ -44,6 +45,21 @@ TEST_F(FormatOne, ResumesWithItsRolloutsInFlightToThePinnedDigest) {
 
 TEST_F(FormatOne, AsTwoRanksWroteItResumesToTheSameDigest) {
   expect_to_resume("two-ranks", "e815879dfc4ffd1b33f33ba86ca687fd");
+}
+
+TEST_F(FormatOne, WithAShardOfWeightsFromEachRankResumesToTheSameDigest) {
+  expect_to_resume("../format-1-shards", "e815879dfc4ffd1b33f33ba86ca687fd");
+}
+
+TEST_F(FormatOne, ResumesUnderAnyLayoutToTheSameDigest) {
+  for (const char* run : {"run", "two-ranks", "../format-1-shards"}) {
+    for (const Split& split : {Split{3, 3}, Split{4, 1, 2, 2}}) {
+      const Job job(job_.options, job_.model);
+      fs::copy(stored_ / run, job.folder.path(), fs::copy_options::recursive);
+      EXPECT_EQ(train_on(split, job, true).weights_digest, "e815879dfc4ffd1b33f33ba86ca687fd")
+          << run << " on " << split.name();
+    }
+  }
 }
 
 TEST_F(FormatOne, WithAdaptersResumesToThePinnedDigest) {
