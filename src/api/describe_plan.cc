@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 
 #include "api/engine.h"
@@ -39,14 +40,16 @@ Json describe_plan(const Path& model_folder, const Options& given, int64_t promp
   const Workload work = agent ? agent_workload(options)
                               : training_workload(options, prompt_length, observation_length);
   MemoryPlan plan;
-  WorkLimits learners;  // of the one that recomputes most, which the others wait for
+  // Of the slowest, which the others wait for.
+  WorkLimits learners{.taped_layers = engine.model.layers(), .overlaps_gradients = true};
   int64_t largest = 0;
   Json peaks = Json::array();
   for (int64_t rank = 0; rank < ranks; ++rank) {
     const MemoryPlan own = engine.planner.training(options, work, layout, rank);
     peaks.push_back(own.peak());
-    if (rank == 0 || (layout.learns(rank) && own.limits.taped_layers < learners.taped_layers)) {
-      learners = own.limits;
+    if (layout.learns(rank)) {
+      learners.taped_layers = std::min(learners.taped_layers, own.limits.taped_layers);
+      learners.overlaps_gradients &= own.limits.overlaps_gradients;
     }
     if (own.peak() > plan.peak()) std::tie(plan, largest) = std::pair(own, rank);
   }
@@ -77,6 +80,7 @@ Json describe_plan(const Path& model_folder, const Options& given, int64_t promp
                       {"max_running_sequences", limits.running_sequences},
                       {"kv_cache_tokens", limits.kv_pages * kPageSize}}}};
   if (ranks > 1) {
+    described["choices"]["overlaps_gradients"] = learners.overlaps_gradients;
     described["step"] = describe_step(
         estimate_step(engine.model, options, layout, work, learners, assumed), assumed);
   }

@@ -31,7 +31,7 @@ class Gradients {
   virtual void end_stage() {}
 
   // Ends the update's sums. Until the next clear(), totals() is the gradient.
-  void finish();
+  virtual void finish();
   void clear();
 
   // By ParameterId; absent where no total is kept.

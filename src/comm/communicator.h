@@ -17,8 +17,9 @@ struct Message {
 // Messages on one channel pass independently of those on another, so each can have its own thread.
 enum class Channel : uint8_t {
   kMain,
-  kTurns,     // of episodes; several threads may use it at once, each with a peer of its own
-  kPrefetch,  // the next stage's weights
+  kTurns,      // of episodes; several threads may use it at once, each with a peer of its own
+  kPrefetch,   // the next stage's weights
+  kGradients,  // the last stage's partials
 };
 
 // Moves bytes between the ranks of a job. It never adds: every sum is ours, in our order.

@@ -57,7 +57,7 @@ std::vector<Bytes> ProcessGroup::all_gather(Bytes own) const {
   for (int64_t i = 0; i < size(); ++i) {
     if (i != position()) others.push_back(rank_at(i));
   }
-  std::vector<Bytes> all = exchange_bytes(communicator_, Channel::kMain, own, others, others);
+  std::vector<Bytes> all = exchange_bytes(communicator_, channel_, own, others, others);
   all.insert(all.begin() + position(), std::move(own));
   return all;
 }

@@ -17,8 +17,8 @@ Bytes receive_bytes(Communicator& communicator, int peer, Channel channel = Chan
 // Consecutive ranks, this one among them. All of them make each call together.
 class ProcessGroup {
  public:
-  ProcessGroup(Communicator& communicator, Range ranks)
-      : communicator_(communicator), ranks_(ranks) {}
+  ProcessGroup(Communicator& communicator, Range ranks, Channel channel = Channel::kMain)
+      : communicator_(communicator), ranks_(ranks), channel_(channel) {}
 
   int64_t size() const { return ranks_.size(); }
   int64_t position() const { return communicator_.rank() - ranks_.begin; }
@@ -31,6 +31,7 @@ class ProcessGroup {
  private:
   Communicator& communicator_;
   Range ranks_;
+  Channel channel_;
 };
 
 }  // namespace zerodrift

@@ -12,7 +12,7 @@ LearnerWorker::LearnerWorker(const WorkerContext& context, PreparedUpdate& pendi
       pending_(pending),
       preemption_(preemption),
       weight_transport_(context.transport(Channel::kPrefetch)),
-      gradient_transport_(context.transport()) {
+      gradient_transport_(context.transport(Channel::kGradients)) {
   const RankLayout& layout = context.layout;
   if (layout.learns(context.rank()) && layout.learner_parallel() > 1) {
     learner_experts_.emplace(context, layout.learner_team(context.rank()));

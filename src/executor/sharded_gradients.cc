@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "comm/in_background.h"
+
 namespace zerodrift {
 
 namespace {
@@ -24,8 +26,10 @@ ShardedGradients::ShardedGradients(const WorkerContext& context, TensorTransport
       rank_(context.rank()),
       parameters_(context.model().parameters()),
       layout_(context.layout),
-      learners_(context.communicator, context.layout.learners()),
-      transport_(transport) {}
+      learners_(context.communicator, context.layout.learners(), Channel::kGradients),
+      transport_(transport),
+      communicator_(context.communicator),
+      overlaps_(context.plan.limits.overlaps_gradients) {}
 
 // If no other rank works on an expert, its packs close here in their order. So they can join the
 // total at once, until one of them has had to wait.
@@ -91,9 +95,24 @@ int64_t ShardedGradients::rows_of(const Label& label) const {
   return label.rows.empty() ? parameters_[label.id].rows : std::ssize(label.rows);
 }
 
+// Neighbouring stages add to different totals, so the two threads never meet in one.
 void ShardedGradients::end_stage() {
+  if (!overlaps_) return fold_stage(std::exchange(partials_, {}));
+  if (folding_.valid()) folding_.get();
+  folding_ =
+      in_background(communicator_, [this, partials = std::exchange(partials_, {})]() mutable {
+        fold_stage(std::move(partials));
+      });
+}
+
+void ShardedGradients::finish() {
+  if (folding_.valid()) folding_.get();
+  Gradients::finish();
+}
+
+void ShardedGradients::fold_stage(Partials partials) {
   std::vector<Label> own;
-  for (const auto& [key, partial] : partials_) {
+  for (const auto& [key, partial] : partials) {
     ZD_CHECK(partial.rows == 0);
     own.push_back({key.second, key.first, rank_, partial.table_rows});
   }
@@ -121,10 +140,10 @@ void ShardedGradients::end_stage() {
     rounds.resize(std::max(rounds.size(), round_of[owner] + 1));
     rounds[round_of[owner]].push_back(std::move(label));
   }
-  for (const std::vector<Label>& batch : rounds) fold(batch);
+  for (const std::vector<Label>& batch : rounds) fold(batch, partials);
 }
 
-void ShardedGradients::fold(std::span<const Label> batch) {
+void ShardedGradients::fold(std::span<const Label> batch, Partials& partials) {
   std::vector<TensorMessage> sends;
   std::vector<TensorMessage> receives;
   std::vector<std::pair<const Label*, Tensor>> mine;
@@ -132,7 +151,7 @@ void ShardedGradients::fold(std::span<const Label> batch) {
     const int owner = layout_.owner(label.id);
     Tensor tensor;
     if (label.holder == rank_) {
-      tensor = partials_.extract({label.id, label.pack}).mapped().partial;
+      tensor = partials.extract({label.id, label.pack}).mapped().partial;
       if (owner != rank_) sends.push_back({owner, tensor});
     } else if (owner == rank_) {
       tensor = device().empty(rows_of(label), parameters_[label.id].cols);

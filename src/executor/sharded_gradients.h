@@ -1,5 +1,6 @@
 #pragma once
 
+#include <future>
 #include <map>
 #include <utility>
 #include <vector>
@@ -11,9 +12,11 @@ namespace zerodrift {
 
 // Gradients whose totals are spread over the learners. Each learner works on one pack at a time.
 // At the end of a stage, the partials go to their parameters' owners, who add them in the order of
-// the packs. That makes the same left fold as in one process.
+// the packs. That makes the same left fold as in one process. If the plan has room for it, another
+// thread does that while the next stage runs.
 class ShardedGradients : public Gradients {
  public:
+  // `transport` must be on Channel::kGradients.
   ShardedGradients(const WorkerContext& context, TensorTransport& transport);
 
   void accumulate(std::span<const GradientTerm> terms) override;
@@ -21,6 +24,7 @@ class ShardedGradients : public Gradients {
                        const RowLists& lists) override;
   // Collective among the learners.
   void end_stage() override;
+  void finish() override;
 
  private:
   // A partial as its owner is told of it.
@@ -35,17 +39,23 @@ class ShardedGradients : public Gradients {
     std::vector<int32_t> table_rows;
   };
 
+  using Partials = std::map<std::pair<ParameterId, int32_t>, Partial>;  // by parameter, then pack
+
   bool joins_total_at_once(const GradientTerm& term) const;
   void add_to_partials(std::span<const GradientTerm> terms);
   int64_t rows_of(const Label& label) const;
-  void fold(std::span<const Label> batch);
+  void fold_stage(Partials partials);
+  void fold(std::span<const Label> batch, Partials& partials);
 
   int rank_;
   const Parameters& parameters_;
   const RankLayout& layout_;
   ProcessGroup learners_;
   TensorTransport& transport_;
-  std::map<std::pair<ParameterId, int32_t>, Partial> partials_;  // by parameter, then pack
+  Communicator& communicator_;
+  bool overlaps_;
+  Partials partials_;
+  std::future<void> folding_;  // last, since its thread uses the others until it is destroyed
 };
 
 }  // namespace zerodrift

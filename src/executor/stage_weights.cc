@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/float_mode.h"
+#include "comm/in_background.h"
 #include "executor/weight_broadcast.h"
 #include "policy/weight_format.h"
 
@@ -21,7 +21,6 @@ StageWeights::StageWeights(const WorkerContext& context, TensorTransport& transp
 
 StageWeights::Gathered StageWeights::gather(std::span<const ParameterId> ids,
                                             std::span<const Tensor> sources) const {
-  const StandardFloatMode mode;
   Device& device = context_.device();
   Gathered gathered{{}, Weights(sources.size())};
   const WeightBroadcast broadcast{
@@ -60,15 +59,9 @@ std::future<StageWeights::Gathered> StageWeights::start_gathering(int64_t stage)
       sources[id] = reference_ != nullptr ? reference_->to_send(id) : master.held(id);
     }
   });
-  return std::async(std::launch::async, [this, ids = std::move(ids), sources = std::move(sources)] {
-    try {
-      return gather(ids, sources);
-    } catch (const std::exception& error) {
-      // Other ranks wait for this thread, and the main one may be waiting for them.
-      context_.communicator.abort(error.what());
-      throw;  // not reached, which the compiler cannot see through a virtual call
-    }
-  });
+  return in_background(
+      context_.communicator,
+      [this, ids = std::move(ids), sources = std::move(sources)] { return gather(ids, sources); });
 }
 
 void StageWeights::enter(int64_t stage, std::optional<int64_t> next) {

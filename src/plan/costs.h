@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -19,6 +20,8 @@ class Costs {
 
   int64_t learning(const Workload& work, const WorkLimits& limits) const;
   int64_t scoring(const Workload& work, const WorkLimits& limits) const;
+  // Of the partials of any one stage, which a learner holds while they travel.
+  int64_t widest_partials() const { return std::ranges::max(trained_); }
   // The generator's two parts: its activations, and its mixers' caches.
   int64_t sampling(const Workload& work, const WorkLimits& limits) const;
   int64_t kv_cache(const Workload& work, const WorkLimits& limits) const;

@@ -238,6 +238,10 @@ void Planner::add_steps(const Options& options, const Workload& work, const Rank
     plan.limits =
         at_once ? fitter.learning_beside_sampler(plan.room()) : fitter.learning(plan.room());
     learning = std::max(costs_.learning(share, plan.limits), widest_parameter());
+    // Only with memory that is left over, since it is worth less than tapes or large chunks.
+    const int64_t overlapped = learning + costs_.widest_partials() + transfer_batch();
+    plan.limits.overlaps_gradients = layout.learners().size() > 1 && overlapped <= plan.room();
+    if (plan.limits.overlaps_gradients) learning = overlapped;
   } else {
     plan.limits = fitter.sampler_alone();
   }

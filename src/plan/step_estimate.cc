@@ -251,9 +251,9 @@ StepEstimate estimate_step(const Model& model, const Options& options, const Ran
       std::ranges::max(estimator.flops) / (1e12 * assumed.tflops)};
   auto& [weights, gradients, dispatched, publication] = estimate.traffic;
   dispatched.seconds = token_seconds;
-  // Only the weights travel while the learners compute.
-  estimate.seconds = std::max(estimate.compute_seconds, weights.seconds) + gradients.seconds +
-                     dispatched.seconds + publication.seconds;
+  const double beside = limits.overlaps_gradients ? gradients.seconds : 0;
+  estimate.seconds = std::max(estimate.compute_seconds, weights.seconds + beside) +
+                     (gradients.seconds - beside) + dispatched.seconds + publication.seconds;
   return estimate;
 }
 

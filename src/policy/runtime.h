@@ -29,7 +29,8 @@ struct WorkLimits {
   int64_t taped_layers = 0;         // the last layers keep their tapes; the rest are recomputed
   int64_t running_sequences = 1;
   int64_t kv_pages = 0;
-  int64_t parked_sequences = 0;  // episodes that keep their state while they wait, besides those
+  int64_t parked_sequences = 0;     // episodes that keep their state while they wait, besides those
+  bool overlaps_gradients = false;  // among ranks, partials travel while the next stage runs
 };
 
 // A model with weights on a device, ready to run.

@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include "api/engine.h"
+#include "api/inspect.h"
 #include "executor/cluster.h"
 #include "support/steps.h"
 
@@ -28,11 +29,11 @@ std::string step_within_plan(const Path& model, const Options& options, const Da
         .step;
   });
 
-  // The plan allows for two full batches of arriving tensors, which would hide any fault in a model
+  // The plan allows for full batches of arriving tensors, which would hide any fault in a model
   // too small to fill one.
   int64_t model_bytes = 0;
   for (const Parameter& parameter : engine.model.parameters()) model_bytes += 4 * parameter.size();
-  const int64_t unused = 2 * (kTransferBytes - model_bytes);
+  const int64_t unused = (plan.limits.overlaps_gradients ? 3 : 2) * (kTransferBytes - model_bytes);
   const int64_t bound = plan.tensor_peak - (layout.learns(rank) && unused > 0 ? unused : 0);
   EXPECT_LE(engine.device->memory_use().peak, bound) << "rank " << rank;
   return engine.store->digest().hex();
@@ -107,6 +108,29 @@ TEST(RanksMemory, StaysWithinThePlanWhenSplitPacksHoldRowsBack) {
   const Path model = tiny_model("mixtral", R"({"hidden_size": 520, "intermediate_size": 520,
       "num_hidden_layers": 1, "num_local_experts": 4, "num_experts_per_tok": 2})");
   expect_within_plan(model, options, tiny_examples({330, 90, 150, 300}), {{2}, {4, 4}});
+}
+
+// Rank 1 has the least memory that will do, and rank 0 has plenty.
+TEST(RanksMemory, GradientsOverlapOnlyWhereThereIsRoom) {
+  Options options = tiny_options();
+  options.max_steps = 1;
+  options.threads = 1;
+  const Path model = tiny_model("grug_moe");
+  const auto plan_within = [&](int64_t bytes) {
+    Options limited = options;
+    limited.max_memory = bytes;
+    return describe_plan(model, limited, 70, 2);
+  };
+  const int64_t least = plan_within(1)["peak_bytes"].get<int64_t>() + kMiB;
+  EXPECT_EQ(plan_within(least)["choices"]["overlaps_gradients"], false);
+  EXPECT_EQ(plan_within(2 * least)["choices"]["overlaps_gradients"], true);
+  const std::string digest = Rig(model, options).train().digests.at(0);
+  const auto body = [&](int rank) {
+    Options own = options;
+    own.max_memory = rank == 0 ? 2 * least : least;
+    EXPECT_EQ(step_within_plan(model, own, tiny_dataset()), digest);
+  };
+  EXPECT_EQ(run_ranks(2, body), "");
 }
 
 // Its experts take 48 MiB, so publications and gradients travel in several batches.

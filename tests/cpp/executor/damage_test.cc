@@ -59,16 +59,14 @@ class RanksDamage : public testing::Test {
   Job job_{packed_options(), tiny_model("grug_moe")};
 };
 
-// A learner that does not sample gets weights on another channel, and no publication.
 TEST_F(RanksDamage, AFlippedBitInAGradientIsRepaired) {
-  expect_one_repair({3, 1, 1}, 1, Channel::kMain, is_slice);
+  expect_one_repair({3, 1, 1}, 1, Channel::kGradients, is_slice);
 }
 
-// Here no expert's gradient travels, and nothing else has more rows than the vocabulary.
+// On this channel, a learner that does not sample gets no other tensors.
 TEST_F(RanksDamage, AFlippedBitInATokenExchangeIsRepaired) {
-  expect_one_repair({3, 2, 1}, 1, Channel::kMain, [](size_t bytes) {
-    return bytes % kRowBytes == 0 && bytes > kTinyVocabulary * kRowBytes;
-  });
+  expect_one_repair({3, 2, 1}, 1, Channel::kMain,
+                    [](size_t bytes) { return bytes % kRowBytes == 0 && bytes > 10 * kRowBytes; });
 }
 
 TEST_F(RanksDamage, AFlippedBitInGatheredWeightsIsRepaired) {

@@ -4,6 +4,7 @@
 #include <array>
 #include <atomic>
 #include <future>
+#include <mutex>
 #include <numeric>
 #include <set>
 
@@ -162,6 +163,12 @@ class RanksEstimate : public testing::Test {
     }
   }
 
+  // Whether rank 0, of a team of two, is sending a pack's rows to the other's three experts.
+  static bool sends_rows(const Exchange& call) {
+    return call.rank == 0 && call.channel == Channel::kMain && !call.sends.empty() &&
+           call.sends[0].bytes.size() == sizeof(float) * 19 * 2 * 46 * 3;
+  }
+
   Path model_;
   Options options_;
   std::string notices_;
@@ -253,7 +260,6 @@ TEST_F(RanksEstimate, ARunWithoutPacksIsToldWhatTheyWouldSave) {
 // With split experts, the first exchange of rows is in the middle of the first layer. Rank 0 is
 // held there until more weights have reached it, which only another thread can bring about.
 TEST_F(RanksEstimate, TheNextLayersWeightsArriveWhileThisOneRuns) {
-  constexpr size_t kRowsBytes = sizeof(float) * 19 * 2 * 46 * 3;  // of a pack, for three experts
   const auto through_second_layer = [&] {
     const Model model = Model::read(model_);
     const RankLayout layout(model, Split{3, 2, 1}.applied_to(options_), 3);
@@ -271,9 +277,7 @@ TEST_F(RanksEstimate, TheNextLayersWeightsArriveWhileThisOneRuns) {
   const std::future<void> arrival = second_layer_is_here.get_future();
   bool held = false;
   measure({3, 2, 1}, [&](const Exchange& call, const auto& deliver) {
-    const bool sends_rows = !call.sends.empty() && call.sends[0].bytes.size() == kRowsBytes;
-    if (call.rank == 0 && call.channel == Channel::kMain && sends_rows &&
-        !std::exchange(held, true)) {
+    if (sends_rows(call) && !std::exchange(held, true)) {
       EXPECT_EQ(arrival.wait_for(std::chrono::minutes(1)), std::future_status::ready);
     }
     deliver();
@@ -281,6 +285,24 @@ TEST_F(RanksEstimate, TheNextLayersWeightsArriveWhileThisOneRuns) {
     for (size_t i = 0; i + 1 < call.receives.size(); ++i) {
       if ((awaited -= std::ssize(call.receives[i].bytes)) == 0) second_layer_is_here.set_value();
     }
+  });
+  EXPECT_TRUE(held);
+}
+
+// The head's partials are held up until rank 0 exchanges rows in the backward pass of a layer.
+TEST_F(RanksEstimate, PartialsTravelWhileTheNextStageRuns) {
+  std::promise<void> went_on;
+  const std::future<void> progress = went_on.get_future();
+  std::atomic<int> dispatches = 0;
+  std::atomic<bool> held = false;
+  std::once_flag once;
+  measure({3, 2, 1}, [&](const Exchange& call, const auto& deliver) {
+    if (call.rank == 0 && call.channel == Channel::kGradients && !held.exchange(true)) {
+      EXPECT_EQ(progress.wait_for(std::chrono::minutes(1)), std::future_status::ready);
+    }
+    // The first two are those of the two layers' forward passes.
+    if (sends_rows(call) && ++dispatches > 2) std::call_once(once, [&] { went_on.set_value(); });
+    deliver();
   });
   EXPECT_TRUE(held);
 }
