@@ -283,8 +283,8 @@ def plan(
     """The memory plan, from config.json alone. For supervised training, give the longest row.
 
     Keys: `parameters`, `trained_parameters`, `expert_slices`, `peak_bytes`, `limit_bytes`, `fits`,
-    `parts` (name to bytes; they add up to the peak) and `choices` (name to value), all of
-    `largest_rank`; and `rank_peak_bytes`. With several ranks, `step` is the estimate that
+    and `parts` (name to bytes; they add up to the peak), all of `largest_rank`; `choices` (name to
+    value) and `rank_peak_bytes`. With several ranks, `step` is the estimate that
     docs/evidence/traffic.md describes, under the flags of `plan` that `assumed` holds.
     """
 

@@ -39,20 +39,21 @@ Json describe_plan(const Path& model_folder, const Options& given, int64_t promp
   const RankLayout layout(engine.model, options, ranks);
   const Workload work = agent ? agent_workload(options)
                               : training_workload(options, prompt_length, observation_length);
-  MemoryPlan plan;
-  // Of the slowest, which the others wait for.
-  WorkLimits learners{.taped_layers = engine.model.layers(), .overlaps_gradients = true};
-  int64_t largest = 0;
+  std::vector<MemoryPlan> plans;
   Json peaks = Json::array();
   for (int64_t rank = 0; rank < ranks; ++rank) {
-    const MemoryPlan own = engine.planner.training(options, work, layout, rank);
-    peaks.push_back(own.peak());
-    if (layout.learns(rank)) {
-      learners.taped_layers = std::min(learners.taped_layers, own.limits.taped_layers);
-      learners.overlaps_gradients &= own.limits.overlaps_gradients;
-    }
-    if (own.peak() > plan.peak()) std::tie(plan, largest) = std::pair(own, rank);
+    peaks.push_back(
+        plans.emplace_back(engine.planner.training(options, work, layout, rank)).peak());
   }
+  const auto largest = std::ranges::max_element(plans, {}, &MemoryPlan::peak);
+  const MemoryPlan& plan = *largest;
+  // The choice of common_limits().
+  const WorkLimits& learners =
+      std::ranges::min_element(std::span(plans).first(layout.learners().size()), {},
+                               &MemoryPlan::activations)
+          ->limits;
+  const WorkLimits& sampler =
+      (layout.samples(largest - plans.begin()) ? plan : plans.back()).limits;
   int64_t parameters = 0;
   int64_t trained = 0;
   int64_t slices = 0;
@@ -62,23 +63,22 @@ Json describe_plan(const Path& model_folder, const Options& given, int64_t promp
     parameters += parameter.buffer ? 0 : parameter.size();
     slices += parameter.expert >= 0 ? 1 : 0;
   }
-  const WorkLimits& limits = plan.limits;
   Json described = {{"parameters", parameters},
                     {"trained_parameters", trained},
                     {"expert_slices", slices},
                     {"peak_bytes", plan.peak()},
-                    {"largest_rank", largest},
+                    {"largest_rank", largest - plans.begin()},
                     {"rank_peak_bytes", peaks},
                     {"tensor_bytes", plan.tensor_peak},
                     {"limit_bytes", plan.limit},
                     {"fits", plan.fits()},
                     {"parts", plan.parts},
                     {"choices",
-                     {{"micro_batch_tokens", limits.chunk_rows},
-                      {"recomputed_layers", engine.model.layers() - limits.taped_layers},
-                      {"head_chunk_tokens", limits.head_rows},
-                      {"max_running_sequences", limits.running_sequences},
-                      {"kv_cache_tokens", limits.kv_pages * kPageSize}}}};
+                     {{"micro_batch_tokens", learners.chunk_rows},
+                      {"recomputed_layers", engine.model.layers() - learners.taped_layers},
+                      {"head_chunk_tokens", learners.head_rows},
+                      {"max_running_sequences", sampler.running_sequences},
+                      {"kv_cache_tokens", sampler.kv_pages * kPageSize}}}};
   if (ranks > 1) {
     described["choices"]["overlaps_gradients"] = learners.overlaps_gradients;
     described["step"] = describe_step(

@@ -1,6 +1,7 @@
 #include "plan/planner.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "base/machine.h"
@@ -122,24 +123,32 @@ int64_t Planner::transfer_batch() const {
 
 // The weights that a learner gathers for one stage and for the next, and the batches of arriving
 // tensors. A batch of weights and one of partials may arrive at once, but never both for the
-// embedding or the head.
-Workload::Transfers Planner::stage_transfers(const Options& options, const RankLayout& layout,
-                                             int64_t rank) const {
+// embedding or the head. It is the most of any learner, so that one's limits cost all the same.
+Workload::Transfers Planner::stage_transfers(const Options& options,
+                                             const RankLayout& layout) const {
   if (layout.size() == 1) return {};
+  // Apart from rank 0, which may serve, what learners gather repeats with their teams.
+  const int64_t distinct = std::min(
+      layout.learners().size(), 1 + std::lcm(layout.learner_parallel(), layout.sampler_parallel()));
   Workload::Transfers pairs;
   int64_t previous = 0;
   int64_t layer_batch = kTransferBytes;
   for (int64_t stage = Model::kEntry; stage <= model_.layers(); ++stage) {
-    int64_t gathered = 0;
+    std::vector<int64_t> by_rank(distinct);
     for (const ParameterId id : model_.parameters_of(stage)) {
       const Parameter& p = model_.parameters()[id];
-      if (layout.gathers(rank, id, false) ||
-          (options.beta != 0 && layout.gathers(rank, id, true))) {
-        gathered += stored_bytes(id, true);
+      if (!p.trained) continue;
+      const int64_t bytes = stored_bytes(id, true);
+      for (int64_t rank = 0; rank < distinct; ++rank) {
+        if (layout.gathers(rank, id, false) ||
+            (options.beta != 0 && layout.gathers(rank, id, true))) {
+          by_rank[rank] += bytes;
+        }
       }
-      if (!p.trained || p.layer < 0) continue;
+      if (p.layer < 0) continue;
       layer_batch = std::max(layer_batch, transfer_bytes(p.size(), dtype_for(precision_)));
     }
+    const int64_t gathered = std::ranges::max(by_rank);
     const int64_t pair = std::exchange(previous, gathered) + gathered;
     pairs.outer = std::max(pairs.outer, pair);
     if (stage < 0 || stage == model_.layers()) continue;
@@ -228,7 +237,7 @@ void Planner::add_steps(const Options& options, const Workload& work, const Rank
                              : 0;
   share.learner_team = layout.learner_parallel();
   share.sampler_team = layout.sampler_parallel();
-  if (layout.learns(rank)) share.transfers = stage_transfers(options, layout, rank);
+  if (layout.learns(rank)) share.transfers = stage_transfers(options, layout);
   const Fitter fitter(model_, costs_, overrides_of(options), share);
   // One process learns while the episodes of a later batch wait for their tools.
   const bool at_once =

@@ -42,8 +42,7 @@ class Planner {
                  int64_t rank, MemoryPlan& plan) const;
   void add_service(const Options& options, int64_t sequences, int64_t room, int64_t old_version,
                    MemoryPlan& plan) const;
-  Workload::Transfers stage_transfers(const Options& options, const RankLayout& layout,
-                                      int64_t rank) const;
+  Workload::Transfers stage_transfers(const Options& options, const RankLayout& layout) const;
   int64_t publication(const RankLayout& layout, int64_t rank) const;
   int64_t transfer_batch() const;
   int64_t widest_parameter() const;

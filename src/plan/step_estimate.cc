@@ -188,16 +188,20 @@ class Estimator {
   int64_t first_taped_;
 };
 
-void check(const StepAssumptions& assumed, int64_t groups) {
+void check(const StepAssumptions& assumed, int64_t groups, const Workload& work) {
   for (const auto& [name, value] :
        {std::pair("ranks_per_host", static_cast<double>(assumed.ranks_per_host)),
         {"host_gb_per_s", assumed.host_gb_per_s},
         {"network_gb_per_s", assumed.network_gb_per_s},
         {"tflops", assumed.tflops}}) {
-    if (!std::isfinite(value) || value <= 0) fail("{} is {}, but must be above 0", name, value);
+    if (!std::isfinite(value) || value < 1e-6)
+      fail("{} is {}, but must be finite and at least 1e-6", name, value);
   }
-  if (assumed.step_tokens.value_or(groups) < groups) {
-    fail("step_tokens is {}, but a step has {} groups", assumed.step_tokens.value_or(0), groups);
+  const int64_t tokens = assumed.step_tokens.value_or(groups);
+  if (tokens < groups) fail("step_tokens is {}, but a step has {} groups", tokens, groups);
+  // One of an agent's episodes may make many trajectories.
+  if (const int64_t most = groups * work.group_rows(); tokens > most && !work.agent) {
+    fail("step_tokens is {}, but these lengths allow a step at most {}", tokens, most);
   }
 }
 
@@ -217,7 +221,7 @@ StepEstimate estimate_step(const Model& model, const Options& options, const Ran
                            const Workload& work, const WorkLimits& limits,
                            const StepAssumptions& assumed) {
   const int64_t groups = options.prompts_per_step;
-  check(assumed, groups);
+  check(assumed, groups, work);
   // Only a balance loss makes the learner run a completion's last token.
   const bool balanced = work.balanced && model.spec().experts() > 0;
   const int64_t tokens = assumed.step_tokens.value_or(

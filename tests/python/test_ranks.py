@@ -245,8 +245,14 @@ def marin(tmp_path):
 
 @pytest.mark.parametrize("team", [8, 32])
 def test_the_67b_fits_marins_layout_and_sends_under_8_tb_between_hosts(cli, marin, team):
-    marin |= {"expert_parallel": team, "micro_batch_tokens": 2048, "step_tokens": 717_953}
-    (plan,) = cli("plan", "--json", **marin).records()
+    (plan,) = cli("plan", "--json", **marin, expert_parallel=team, step_tokens=717_953).records()
+    chunk = plan["choices"]["micro_batch_tokens"]
+    assert chunk >= 2048
+    # The choice that is shown is one that every learner has room for.
+    (fixed,) = cli(
+        "plan", "--json", **marin, expert_parallel=team, micro_batch_tokens=chunk
+    ).records()
+    assert max(fixed["rank_peak_bytes"][:32]) < 80 * 2**30
     assert (plan["parameters"], plan["expert_slices"]) == (67_078_882_816, 19_968)
     assert len(plan["rank_peak_bytes"]) == 40
     assert max(plan["rank_peak_bytes"]) < 80 * 2**30
@@ -256,6 +262,6 @@ def test_the_67b_fits_marins_layout_and_sends_under_8_tb_between_hosts(cli, mari
 def test_plan_prints_its_estimate_with_what_it_assumed(cli, marin):
     lines = cli("plan", **marin, expert_parallel=8, network_gb_per_s=12.5).out.splitlines()
     assert ["network_gb_per_s", "12.5"] in [line.split() for line in lines]
-    assert lines[-1].startswith("in all, without sampling")
+    assert lines[-1].startswith("in all")
     assert "tflops is 0" in cli("plan", **marin, tflops=0).refusal()
     assert "give --ranks" in cli("plan", model=marin["model"], tflops=9).refusal()

@@ -80,8 +80,10 @@ def _longest_prompt(
 
 def _describe(plan: dict[str, Any]) -> str:
     sizes = {**plan["parts"], "peak": plan["peak_bytes"], "limit": plan["limit_bytes"]}
+    counts = ["parameters", "trained_parameters", "expert_slices"]
+    counts += ["largest_rank"] if "step" in plan else []
     sections = (
-        {name: f"{plan[name]:,}" for name in ("parameters", "trained_parameters", "expert_slices")},
+        {name: f"{plan[name]:,}" for name in counts},
         {name: f"{size / 2**20:,.1f} MiB" for name, size in sizes.items()},
         {
             name: json_line(value)
@@ -100,15 +102,17 @@ def _describe_step(step: dict[str, Any]) -> str:
             f"{sum(kind[key] for kind in kinds) / 1e9:,.3f} GB" if kinds else ""
             for key in ("bytes_inside_hosts", "bytes_between_hosts")
         )
-        return f"{name:<26}" + "".join(f"{size:>18}" for size in sizes) + f"{seconds:>12,.2f} s"
+        return f"{name:<26}" + "".join(f"{size:>18}" for size in sizes) + f"{seconds:>14,.2f} s"
 
     traffic = step["traffic"]
     assumed = step["assumed"] | {"packs": step["packs"]}
     return "\n".join((
         *(f"{name:<26}{value:>18,.15g}" for name, value in assumed.items()),
         "",
-        f"{'an estimate of one step':<26}{'inside hosts':>18}{'between hosts':>18}{'learners':>14}",
+        "{:<26}{:>18}{:>18}{:>16}".format(
+            "an estimate of one step", "inside hosts", "between hosts", "learners' time"
+        ),
         *(line(name, [kind], kind["seconds"]) for name, kind in traffic.items()),
         line("compute", [], step["compute_seconds"]),
-        line("in all, without sampling", list(traffic.values()), step["seconds"]),
+        line("in all", list(traffic.values()), step["seconds"]),
     ))  # fmt: skip

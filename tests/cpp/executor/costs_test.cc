@@ -110,7 +110,7 @@ TEST(RanksMemory, StaysWithinThePlanWhenSplitPacksHoldRowsBack) {
   expect_within_plan(model, options, tiny_examples({330, 90, 150, 300}), {{2}, {4, 4}});
 }
 
-// Rank 1 has the least memory that will do, and rank 0 has plenty.
+// Rank 1 has the least memory that will do, so rank 0 must do without too.
 TEST(RanksMemory, GradientsOverlapOnlyWhereThereIsRoom) {
   Options options = tiny_options();
   options.max_steps = 1;

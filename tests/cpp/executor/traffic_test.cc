@@ -231,14 +231,15 @@ TEST_F(RanksEstimate, TakesItsTimeFromTheStatedRates) {
   }
   multiplied -= static_cast<double>(model.parameters()[model.embedding()].size());
   for (const int64_t ranks_per_host : {1, 2}) {
-    const Json step = estimate({2, 1, 1}, {700, ranks_per_host, 4, 2, 8});
-    const double compute = 6 * multiplied * 700 / 8e12;
+    const Json step = estimate({2, 1, 1}, {300, ranks_per_host, 4, 2, 8});
+    const double compute = 6 * multiplied * 300 / 8e12;
     EXPECT_DOUBLE_EQ(step["compute_seconds"], compute);
     EXPECT_NEAR(step["seconds"], compute + 4 * parameters / (ranks_per_host == 1 ? 2e9 : 4e9),
                 1e-15);
   }
   expect_error([&] { estimate({2}, {.tflops = 0}); }, {"tflops is 0"});
   expect_error([&] { estimate({2}, {.step_tokens = 6}); }, {"step_tokens is 6", "7 groups"});
+  expect_error([&] { estimate({2}, {.step_tokens = 344}); }, {"at most 343"});
 }
 
 TEST_F(RanksEstimate, ARunWithoutPacksIsToldWhatTheyWouldSave) {
