@@ -1,5 +1,6 @@
 """A tiny model, and short ways to train it through Python and through the command line."""
 
+import signal
 import string
 
 import pytest
@@ -9,6 +10,9 @@ from runs import SMALL_RUN, SMALL_SFT, Finished, as_flags, variety, write_rows
 from zerodrift import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer, toy
 from zerodrift.cli import main
 from zerodrift.cli.commands import HOOKS, TOOLS
+
+# A shell starts a background job with SIGINT ignored, and some tests interrupt themselves.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 CHAT_TEMPLATE = (
     "{% for message in messages %}[{{ message.role }}]{{ message.content }}{% endfor %}"

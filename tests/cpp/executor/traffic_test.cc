@@ -284,7 +284,8 @@ TEST_F(RanksEstimate, TheNextLayersWeightsArriveWhileThisOneRuns) {
     deliver();
     if (call.rank != 0 || call.channel != Channel::kPrefetch) return;
     for (size_t i = 0; i + 1 < call.receives.size(); ++i) {
-      if ((awaited -= std::ssize(call.receives[i].bytes)) == 0) second_layer_is_here.set_value();
+      awaited -= std::ssize(call.receives[i].bytes);
+      if (awaited == 0) second_layer_is_here.set_value();
     }
   });
   EXPECT_TRUE(held);
