@@ -29,8 +29,9 @@ from tiny_models.variants import VARIANTS
 @functools.cache
 def errors_of(name):
     # About half of olmoe's seeds have a much larger error, on either side, so the median of
-    # twenty lands now among those and now among the rest.
-    seeds = 100 if name == "olmoe" else SEEDS
+    # twenty lands now among those and now among the rest. And with AVX-512, PyTorch's loss on the
+    # first twenty of gpt_oss-long happens to have 0.7 of the error that it has over a hundred.
+    seeds = 100 if name in ("olmoe", "gpt_oss-long") else SEEDS
     return errors_by_seed(VARIANTS[name], ("float32", "bfloat16", *PROFILES), seeds)
 
 
