@@ -1,6 +1,7 @@
 #include "kernels/cpu/blocks.h"
 
 #include <algorithm>
+#include <functional>
 
 namespace zerodrift {
 namespace {
@@ -27,7 +28,7 @@ BlockPlan::BlockPlan(std::span<const ProductSize> products, const BlockRule& rul
   std::vector<Strip> strips;
   int64_t total = 0;
   for (size_t index = 0; index < products.size(); ++index) {
-    const auto [rows, cols, depth] = products[index];
+    const auto [rows, cols, depth, left] = products[index];
     if (rows == 0) continue;
     const int64_t height = round_up(ceil_div(rows, ceil_div(rows, rule.max_rows)), rule.row_step);
     for (int64_t i = 0; i * height < rows; ++i) {
@@ -38,9 +39,11 @@ BlockPlan::BlockPlan(std::span<const ProductSize> products, const BlockRule& rul
     }
   }
 
-  // The same rows of every product go to the same thread, like those of the row-wise kernels.
-  std::stable_sort(strips.begin(), strips.end(), [&](const Strip& a, const Strip& b) {
-    return a.rows.begin * products[b.product].rows < b.rows.begin * products[a.product].rows;
+  // Strips that read the same rows become neighbours, on the thread that the row-wise kernels give
+  // those rows to.
+  std::ranges::stable_sort(strips, std::less(), [&](const Strip& strip) {
+    const ProductSize& p = products[strip.product];
+    return p.left != nullptr ? p.left + strip.rows.begin * p.depth : nullptr;
   });
 
   const bool thin =

@@ -21,6 +21,7 @@ struct ProductSize {
   int64_t rows = 0;
   int64_t cols = 0;
   int64_t depth = 0;
+  const float* left = nullptr;  // the left operand, if it is [rows, depth]
 };
 
 struct OutputBlock {

@@ -2,8 +2,11 @@
 
 class CpuDevice : public HostDevice {
  public:
-  CpuDevice(int threads, Arithmetic arithmetic)
-      : HostDevice(arithmetic), pool_(threads), scratch_(threads) {}
+  CpuDevice(int threads, Arithmetic arithmetic, bool uses_dot_product)
+      : HostDevice(arithmetic),
+        uses_dot_product_(uses_dot_product),
+        pool_(threads),
+        scratch_(threads) {}
 
 #include "kernels/kernel_list.inc"
 
@@ -78,8 +81,14 @@ class CpuDevice : public HostDevice {
     return results;
   }
 
+  // Whether products with weights of this format may be BF16 dot products.
+  bool dots(WeightFormat format) const {
+    return uses_dot_product_ && format == WeightFormat::kBfloat16 && !uses_tensor_cores();
+  }
+
+  bool uses_dot_product_;
   ThreadPool pool_;
   std::vector<Scratch> scratch_;
 };
 
-std::string CpuDevice::name() const { return kName; }
+std::string CpuDevice::name() const { return uses_dot_product_ ? kDotProductName : kName; }

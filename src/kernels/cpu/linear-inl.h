@@ -7,13 +7,6 @@ std::span<const std::byte> panel_bytes(const Packed& matrix, int64_t output, Ran
   return std::as_bytes(std::span(panel.data, panel.stride * ceil_div(inputs.size(), per_word)));
 }
 
-// The weights that a thread will need after those it is working on.
-struct Upcoming {
-  const Packed* matrix = nullptr;
-  Range outputs;
-  Range inputs;
-};
-
 // A panel's weights for some inputs, in FP32. Those of another form are written to `to`.
 View<const float> widen_panel(const Packed& matrix, int64_t output, Range inputs, float* to) {
   if (matrix.coding) return dequantize_panel(matrix, output, inputs, to);
@@ -70,61 +63,6 @@ void forward_widened(const Product& p, const OutputBlock& block, const Upcoming&
   }
 }
 
-// With few rows, as in decoding, the time goes on reading the weights. So this reads them in the
-// order of memory, and fetches a fixed distance ahead, into the next block's at the end.
-void forward_streamed(const Product& p, const OutputBlock& block, const Upcoming& next,
-                      Precision precision) {
-  constexpr int64_t kDistance = 8192;
-  const Panels<const WeightPair> panels(*p.weight);
-  const std::span<const std::byte> own = panels.bytes(block.cols);
-  const std::byte* then = next.matrix != nullptr
-                              ? Panels<const float>(*next.matrix).bytes(next.outputs).data()
-                              : nullptr;
-  const int64_t strips = ceil_div(block.rows.size(), kTileRows);
-  const int64_t least_height = block.rows.size() / strips;
-  const int64_t taller = block.rows.size() % strips;
-  Tile<WeightPair> tile{.a_row = p.x.cols(), .first = view(p.y), .out = view(p.y)};
-  int64_t read = 0;
-  for (int64_t c = block.cols.begin; c < block.cols.end; c += kTileCols) {
-    // The strips share the fetching.
-    tile.ahead_step = panels.at(c, 0).stride * int64_t{sizeof(WeightPair)} / strips;
-    for (int64_t first = 0; first < p.x.cols(); first += kChainLength) {
-      tile.b = panels.at(c, first / 2);
-      tile.depth = std::min(kChainLength, p.x.cols() - first);
-      const bool last = first + tile.depth == p.x.cols();
-      tile.second = last ? View<float>{p.bias.data(), 0}.at(0, c) : View<float>{};
-      tile.precision = last ? precision : Precision::kFloat32;
-      const int64_t beyond = read + kDistance - std::ssize(own);
-      tile.ahead = beyond >= 0 && then != nullptr ? then + beyond : own.data() + read + kDistance;
-      for (int64_t strip = 0, r = block.rows.begin; strip < strips; ++strip) {
-        const int64_t height = least_height + (strip < taller ? 1 : 0);
-        tile.a = p.x.row(r) + first;
-        tile.out.data = p.y.row(r) + c;
-        tile.first.data = first > 0 ? tile.out.data : nullptr;
-        run_tile(tile, height, std::min(kTileCols, block.cols.end - c));
-        tile.ahead += tile.depth / 2 * tile.ahead_step;
-        r += height;
-      }
-      read += ceil_div(tile.depth, 2) * tile.b.stride * int64_t{sizeof(WeightPair)};
-    }
-  }
-}
-
-// A few rows take one panel at a time, which reads the codes in order and keeps what is widened in
-// the L1 cache.
-void forward_quantized(const Product& p, const OutputBlock& block, Precision precision,
-                       Scratch& scratch) {
-  for (int64_t c = block.cols.begin; c < block.cols.end; c += kTileCols) {
-    const Range cols = Range{c, c + kTileCols}.within(block.cols);
-    if (block.rows.size() == 1 && cols.size() == kTileCols) {
-      quantized_row_product(p, block.rows.begin, c, precision);
-    } else {
-      forward_widened(p, {block.product, block.rows, cols}, {}, precision, Arithmetic::kPortable,
-                      scratch);
-    }
-  }
-}
-
 // The sum runs over outputs, so each chain's weights are first turned round in scratch.
 void backward_block(const Product& p, const OutputBlock& block, bool onto, Arithmetic arithmetic,
                     Scratch& scratch) {
@@ -156,30 +94,41 @@ void backward_block(const Product& p, const OutputBlock& block, bool onto, Arith
 
 void CpuDevice::linear(std::span<const Product> products, Precision precision) {
   std::vector<ProductSize> sizes;
-  for (const Product& p : products) sizes.push_back({p.x.rows(), p.y.cols(), p.x.cols()});
-  for_blocks(sizes, 384, kTileRows,
-             [&](const OutputBlock& block, const OutputBlock* next, Scratch& scratch) {
-               Upcoming upcoming;
-               if (next != nullptr) {
-                 const Packed* weight = products[next->product].weight;
-                 upcoming = {weight, next->cols, piece(0, kChainLength, weight->inputs)};
-               }
-               const Product& p = products[block.product];
-               const Arithmetic rule = arithmetic(p.weight->format);
-               const bool thin = block.rows.size() <= kThinRows && rule == Arithmetic::kPortable;
-               if (thin && p.weight->coding) {
-                 forward_quantized(p, block, precision, scratch);
-               } else if (thin && p.weight->format == WeightFormat::kBfloat16) {
-                 forward_streamed(p, block, upcoming, precision);
-               } else {
-                 forward_widened(p, block, upcoming, precision, rule, scratch);
-               }
-             });
+  int64_t max_rows = 384;
+  for (const Product& p : products) {
+    sizes.push_back({p.x.rows(), p.y.cols(), p.x.cols(), p.x.data()});
+    // Fewer rows, if all their inputs can then be narrowed at once.
+    if (dots(p.weight->format) && max_rows * p.x.cols() > NarrowedRows::kCapacity) max_rows = 192;
+  }
+  const BlockPlan plan(sizes, {max_rows, kTileRows, kTileCols, pool_.threads()});
+  pool_.run(plan.tasks(), [&](int64_t task, int thread) {
+    Scratch& scratch = scratch_[thread];
+    NarrowedRows narrowed(scratch);
+    for (const OutputBlock& block : plan.task(task)) {
+      Upcoming upcoming;
+      if (const OutputBlock* next = plan.after(block)) {
+        const Packed* weight = products[next->product].weight;
+        upcoming = {weight, next->cols, piece(0, kChainLength, weight->inputs)};
+      }
+      const Product& p = products[block.product];
+      const Arithmetic rule = arithmetic(p.weight->format);
+      const bool narrow = p.weight->coding || p.weight->format == WeightFormat::kBfloat16;
+      const bool thin = block.rows.size() <= kThinRows && rule == Arithmetic::kPortable;
+      const bool by_dots =
+          dots(p.weight->format) && looks_rounded(p.x.row(block.rows.begin), p.x.cols());
+      if (by_dots || (thin && narrow)) {
+        StreamedProduct(p, block, upcoming, precision, scratch).run(by_dots ? &narrowed : nullptr);
+      } else {
+        forward_widened(p, block, upcoming, precision, rule, scratch);
+      }
+    }
+  });
 }
 
 void CpuDevice::linear_backward(std::span<const Product> products, bool onto) {
   std::vector<ProductSize> sizes;
-  for (const Product& p : products) sizes.push_back({p.x.rows(), p.x.cols(), p.y.cols()});
+  for (const Product& p : products)
+    sizes.push_back({p.x.rows(), p.x.cols(), p.y.cols(), p.y.data()});
   for_blocks(sizes, 768, kTileRows,
              [&](const OutputBlock& block, const OutputBlock*, Scratch& scratch) {
                const Product& p = products[block.product];

@@ -38,6 +38,13 @@ class Panels {
   int64_t words_;
 };
 
+// On a device that uses dot products, the panels of a BF16 matrix are followed by a byte for each:
+// whether it is moderate.
+HWY_INLINE bool& moderate_flag(const Packed& matrix, int64_t output) {
+  const int64_t bytes = std::ssize(Panels<WeightPair>(matrix).bytes({0, matrix.outputs}));
+  return reinterpret_cast<bool*>(matrix.buffer.get() + bytes)[output / kTileCols];
+}
+
 // Rounds the panel's rows a stretch at a time, and turns their pairs as if they were FP32 values.
 void pack_pairs(View<float> from, int64_t outputs, int64_t inputs, View<float> panel,
                 Scratch& scratch) {
@@ -52,13 +59,18 @@ void pack_pairs(View<float> from, int64_t outputs, int64_t inputs, View<float> p
       if (count % 2 != 0) halves[count] = 0;
     }
     asm("" ::: "memory");
+    for (int64_t r = 0; r < outputs; ++r) {
+      for (int64_t i = 0; 2 * i < count; i += kLanes) {
+        store(swap_halves(load(pairs.row(r) + i)), pairs.row(r) + i);
+      }
+    }
     transpose(pairs, outputs, ceil_div(count, 2), panel.at(first / 2, 0));
   }
 }
 
 int64_t CpuDevice::packed_bytes(int64_t outputs, int64_t inputs, WeightFormat format) const {
-  return round_up(outputs, kLanes) *
-         (format == WeightFormat::kFloat32 ? inputs : ceil_div(inputs, 2)) * 4;
+  const int64_t words = format == WeightFormat::kFloat32 ? inputs : ceil_div(inputs, 2);
+  return round_up(outputs, kLanes) * words * 4 + (dots(format) ? ceil_div(outputs, kTileCols) : 0);
 }
 
 void CpuDevice::pack(std::span<const Packing> packings) {
@@ -73,6 +85,10 @@ void CpuDevice::pack(std::span<const Packing> packings) {
       target.format == WeightFormat::kFloat32
           ? transpose(view(source).at(n, 0), outputs, target.inputs, panel)
           : pack_pairs(view(source).at(n, 0), outputs, target.inputs, panel, scratch);
+      if (dots(target.format)) {
+        moderate_flag(target, first_row + n) =
+            are_moderate(panel.data, panel.stride * ceil_div(target.inputs, 2));
+      }
     }
   });
 }

@@ -6,7 +6,6 @@ constexpr int64_t kCellInputs = 4;
 static_assert(Coding::kLeastPackedGroup % (2 * kCellInputs) == 0);
 
 constexpr hn::ScalableTag<uint8_t> kBytes;
-constexpr hn::ScalableTag<uint16_t> kPairs;
 
 // Byte `index` of each of the 16 levels: a table for a byte shuffle.
 constexpr std::array<uint8_t, 16> level_bytes(Codebook codebook, int index) {
@@ -30,6 +29,14 @@ HWY_INLINE void decode_cell(Vec loaded, bool second, const Emit& emit) {
       // An exponent of 0 has no leading one, and then the second is both right and smaller.
       emit(i, hn::CopySignToAbs(hn::Min(normal, fma(normal, all(2.0F), all(-0x1p-6F))),
                                 hn::BitCast(kFloats, top)));
+    }
+  } else if constexpr (kLanes == 16) {
+    // A vector holds all the levels, and AVX-512's look-up reads only an index's lowest 4 bits.
+    const Vec levels = load(kLevels.of(kBook));
+#pragma GCC unroll 4
+    for (int i = 0; i < kCellInputs; ++i) {
+      const auto codes = hn::ShiftRightSame(words, 4 * (second * kCellInputs + i));
+      emit(i, hn::TableLookupLanes(levels, hn::IndicesFromVec(kFloats, codes)));
     }
   } else {
     static constexpr std::array kTables = {level_bytes(kBook, 0), level_bytes(kBook, 1),
@@ -81,7 +88,8 @@ class QuantizedPanel {
   template <int64_t kVectors, class Emit>
   HWY_INLINE void widen(Range inputs, int64_t column, const Emit& emit) const {
     const float* words = words_.row(inputs.begin / kPerWord) + column;
-    for (int64_t k = inputs.begin; k < inputs.end; k += 2 * kCellInputs) {
+    // The mask changes nothing, but shows the compiler that k is even.
+    for (int64_t k = inputs.begin & ~1; k < inputs.end; k += 2 * kCellInputs) {
       __builtin_prefetch(words + kWordsAhead, 0, 2);
       __builtin_prefetch(
           scales_.row(k >> group_shift_ >> (kPairedScales ? 1 : 0)) + kWordsAhead / 4, 0, 2);
@@ -95,6 +103,33 @@ class QuantizedPanel {
       });
       words += 2 * kCellInputs / kPerWord * words_.stride;
     }
+  }
+
+  // The same as pairs of BF16 weights: emit(the first input, v, pairs). kRounds is false.
+  template <int64_t kVectors, class Emit>
+  HWY_INLINE void narrow(Range inputs, int64_t column, const Emit& emit) const {
+    Vec even = zero();
+    widen<kVectors>(inputs, column, [&](int64_t k, int64_t v, Vec weights) {
+      if (k % 2 == 0) {
+        even = weights;
+      } else {
+        emit(k - 1, v, round_to_pairs(even, weights));
+      }
+    });
+  }
+
+  // Whether the weights are moderate, whatever their codes. Levels that are not 0 lie in
+  // [2^-9, 2^9) by size.
+  HWY_INLINE bool is_moderate(Range inputs) const {
+    auto fits = hn::FirstN(kFloats, kLanes);
+    for (int64_t g = inputs.begin >> group_shift_; g << group_shift_ < inputs.end; ++g) {
+      for (int64_t c = 0; c < width(); c += kLanes) {
+        const Vec size = hn::Abs(scale_at(g, c));
+        fits = hn::And(
+            fits, hn::And(size <= all(0x1p47F), hn::Or(size >= all(0x1p-47F), size == zero())));
+      }
+    }
+    return hn::AllTrue(kFloats, fits);
   }
 
  private:
@@ -116,10 +151,10 @@ class QuantizedPanel {
   View<const Scale> scales_;
 };
 
-// Calls body(panel) with the one that begins at `output`.
-template <class Body>
+// Calls body(panel) with the one that begins at `output`. With kAsPairs, it is for narrow().
+template <bool kAsPairs = false, class Body>
 HWY_INLINE void with_quantized_panel(const Packed& matrix, int64_t output, const Body& body) {
-  const bool rounds = matrix.format == WeightFormat::kBfloat16;
+  const bool rounds = !kAsPairs && matrix.format == WeightFormat::kBfloat16;
   switch (matrix.coding.codebook) {
     case Codebook::kE2m1:  // two bits times a power of two are a BF16 value already
       return body(QuantizedPanel<Codebook::kE2m1, false>(matrix, output));
@@ -147,28 +182,54 @@ HWY_NOINLINE HWY_FLATTEN View<const float> dequantize_panel(const Packed& matrix
   return {wide.data, wide.stride};
 }
 
+// The same as pairs, for a BF16 matrix. Absent unless they are moderate.
+template <class Pair = ModeratePair>
+HWY_NOINLINE HWY_FLATTEN View<const Pair> dequantize_to_pairs(const Packed& matrix, int64_t output,
+                                                              Range inputs, float* to) {
+  View<const Pair> pairs;
+  with_quantized_panel<true>(matrix, output, [&](const auto panel) {
+    if (!panel.is_moderate(inputs)) return;
+    pairs = {reinterpret_cast<const Pair*>(to), panel.width()};
+    for (int64_t c = 0; c < panel.width(); c += kLanes) {
+      panel.template narrow<1>(inputs, c, [&](int64_t k, int64_t, Vec weights) {
+        store(weights, to + ((k - inputs.begin) >> 1) * panel.width() + c);
+      });
+    }
+  });
+  return pairs;
+}
+
 // A single row uses each weight once, so it goes from the codes to its sum in registers. The panel
-// at `output` is a whole one.
-HWY_NOINLINE HWY_FLATTEN void quantized_row_product(const Product& p, int64_t row, int64_t output,
-                                                    Precision precision) {
-  const float* x = p.x.row(row);
+// at `output` is a whole one. With kAsPairs, x is of moderate pairs, and unless the weights are
+// moderate too this does nothing and returns false.
+template <bool kAsPairs>
+HWY_NOINLINE HWY_FLATTEN bool quantized_row_product(const Product& p, const float* x, float* y,
+                                                    int64_t output, Precision precision) {
   const int64_t inputs = p.weight->inputs;
   Vec totals[kTileVectors];
   for (Vec& total : totals) total = all(-0.0F);
-  with_quantized_panel(*p.weight, output, [&](const auto panel) {
-    for (int64_t first = 0; first < inputs; first += kChainLength) {
+  bool done = true;
+  with_quantized_panel<kAsPairs>(*p.weight, output, [&](const auto panel) {
+    for (int64_t first = 0; done && first < inputs; first += kChainLength) {
       Vec chains[kTileVectors];
       unrolled<1, kTileVectors>([&](int64_t, int64_t v) { chains[v] = zero(); });
       const Range chain{first, std::min(inputs, first + kChainLength)};
-      panel.template widen<kTileVectors>(chain, 0, [&](int64_t k, int64_t v, Vec weights) {
-        chains[v] = fma(all(x[k]), weights, chains[v]);
-      });
+      if constexpr (kAsPairs) {
+        panel.template narrow<kTileVectors>(chain, 0, [&](int64_t k, int64_t v, Vec weights) {
+          chains[v] = dot_pairs(all(x[k >> 1]), weights, chains[v]);
+        });
+        done = panel.is_moderate(chain);
+      } else {
+        panel.template widen<kTileVectors>(chain, 0, [&](int64_t k, int64_t v, Vec weights) {
+          chains[v] = fma(all(x[k]), weights, chains[v]);
+        });
+      }
       unrolled<1, kTileVectors>([&](int64_t, int64_t v) { totals[v] += chains[v]; });
     }
   });
-  for (int64_t v = 0; v < kTileVectors; ++v) {
+  for (int64_t v = 0; done && v < kTileVectors; ++v) {
     const int64_t c = output + v * kLanes;
-    store(rounded(p.bias ? load(p.bias.data() + c) + totals[v] : totals[v], precision),
-          p.y.row(row) + c);
+    store(rounded(p.bias ? load(p.bias.data() + c) + totals[v] : totals[v], precision), y + c);
   }
+  return done;
 }

@@ -12,8 +12,8 @@ namespace zerodrift {
 inline constexpr int64_t kLineBytes = 64;  // of a cache line
 inline constexpr int64_t kLineFloats = kLineBytes / sizeof(float);
 
-// One thread's working memory. It grows to the largest task and is then reused.
-class alignas(64) Scratch {
+// Memory that grows to the largest request and is then reused.
+class Workspace {
  public:
   // Uninitialised, aligned, and valid until the next call.
   float* floats(int64_t count) {
@@ -25,8 +25,6 @@ class alignas(64) Scratch {
     return reinterpret_cast<float*>(lines_.get());
   }
 
-  std::vector<uint64_t> ranks;
-
  private:
   struct alignas(64) Line {
     float values[kLineFloats];
@@ -34,6 +32,12 @@ class alignas(64) Scratch {
 
   std::unique_ptr<Line[]> lines_;
   int64_t capacity_ = 0;
+};
+
+// One thread's working memory.
+struct alignas(64) Scratch : Workspace {
+  Workspace narrowed;  // for NarrowedRows, which outlive one block's use of the rest
+  std::vector<uint64_t> ranks;
 };
 
 }  // namespace zerodrift

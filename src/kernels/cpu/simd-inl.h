@@ -3,6 +3,7 @@
 using Vec = hn::Vec<hn::ScalableTag<float>>;
 constexpr hn::ScalableTag<float> kFloats;
 constexpr hn::ScalableTag<uint32_t> kWords;
+constexpr hn::ScalableTag<uint16_t> kPairs;
 constexpr hn::Rebind<uint16_t, hn::ScalableTag<float>> kHalves;
 constexpr int64_t kLanes = hn::MaxLanes(kFloats);
 constexpr const char* kName = HWY_TARGET == HWY_AVX3   ? "cpu:avx512"
@@ -41,16 +42,17 @@ HWY_INLINE void store(Vec x, uint16_t* to) {
   hn::StoreU(hn::TruncateTo(kHalves, bits), kHalves, to);
 }
 
-// Two BF16 weights of one output, for neighbouring inputs. Each widens in one operation.
+// Two BF16 weights of one output, for neighbouring inputs. Each widens in one operation. The even
+// input has the upper half, which is the one that a BF16 dot product takes first.
 struct WeightPair {
-  uint16_t even;
   uint16_t odd;
+  uint16_t even;
 };
 
 HWY_INLINE Vec load(const WeightPair* from, bool odd) {
   const auto words = hn::BitCast(kWords, load(reinterpret_cast<const float*>(from)));
   return hn::BitCast(kFloats,
-                     odd ? hn::And(words, hn::Set(kWords, 0xFFFF0000U)) : hn::ShiftLeft<16>(words));
+                     odd ? hn::ShiftLeft<16>(words) : hn::And(words, hn::Set(kWords, 0xFFFF0000U)));
 }
 
 // The first `count` lanes; the others load as 0. Memory beyond them is not touched.

@@ -10,6 +10,7 @@
 #include <cmath>
 #include <cstring>
 #include <functional>
+#include <tuple>
 #include <utility>
 
 #include "base/thread_pool.h"
@@ -44,12 +45,14 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 // clang-format off
 #include "kernels/cpu/simd-inl.h"
+#include "kernels/cpu/dot-inl.h"
 #include "kernels/cpu/tile-inl.h"
 #include "kernels/cpu/mma-inl.h"
 #include "kernels/cpu/multiply-inl.h"
 #include "kernels/cpu/device-inl.h"
 #include "kernels/cpu/packed-inl.h"
 #include "kernels/cpu/quantized-inl.h"
+#include "kernels/cpu/streamed-inl.h"
 #include "kernels/cpu/linear-inl.h"
 #include "kernels/cpu/weight_gradient-inl.h"
 #include "kernels/cpu/rows-inl.h"
@@ -64,8 +67,9 @@ namespace hn = hwy::HWY_NAMESPACE;
 #include "kernels/cpu/optimizer-inl.h"
 // clang-format on
 
+template <bool kUsesDotProduct = false>
 std::shared_ptr<Device> make(int threads, Arithmetic arithmetic) {
-  return std::shared_ptr<Device>(new CpuDevice(threads, arithmetic));
+  return std::shared_ptr<Device>(new CpuDevice(threads, arithmetic, kUsesDotProduct));
 }
 
 }  // namespace
@@ -91,12 +95,18 @@ bool has_avx512() {
          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 }
 
+// AMD's processors do one at the rate of an FMA, and we have measured no others.
+bool has_fast_dot_product() {
+  return has_avx512() && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
+}
+
 }  // namespace
 #endif
 
 std::vector<CpuTarget> cpu_targets() {
   std::vector<CpuTarget> targets;
 #if HWY_TARGETS & HWY_AVX3
+  if (has_fast_dot_product()) targets.push_back({N_AVX3::kDotProductName, N_AVX3::make<true>});
   if (has_avx512()) targets.push_back({N_AVX3::kName, N_AVX3::make});
 #endif
 #if HWY_TARGETS & HWY_AVX2

@@ -6,7 +6,8 @@ constexpr int64_t kTileVectors = HWY_TARGET == HWY_AVX2 ? 2 : 4;  // 16 register
 constexpr int64_t kTileCols = kTileVectors * kLanes;
 
 // out = second + (first + chain), with chain[r][c] = resume + sum over k of a[r][k] * b[k][c].
-// Absent views are left out, and any of them may be `out` itself.
+// Absent views are left out, and any of them may be `out` itself. If b is of ModeratePairs, so is
+// a, and k counts pairs.
 template <class B>
 struct Tile {
   const float* a = nullptr;  // a[r][k] is at r * a_row + k * a_step
@@ -74,7 +75,11 @@ HWY_NOINLINE HWY_FLATTEN void whole_tile(const Tile<B>& tile) {
     Vec right[kVectors];
     unrolled<1, kVectors>([&](int64_t, int64_t v) { right[v] = right_vector(b + v * kLanes); });
     unrolled<kRows, kVectors>([&](int64_t r, int64_t v) {
-      sums[r][v] = fma(all(a[r * tile.a_row]), right[v], sums[r][v]);
+      if constexpr (std::is_same_v<B, ModeratePair>) {
+        sums[r][v] = dot_pairs(all(a[r * tile.a_row]), right[v], sums[r][v]);
+      } else {
+        sums[r][v] = fma(all(a[r * tile.a_row]), right[v], sums[r][v]);
+      }
     });
     a += tile.a_step;
   };

@@ -1,0 +1,133 @@
+// AVX-512's BF16 dot product, which does two terms of a chain in the time of one FMA.
+//
+// In each lane it is two FMAs, rounded to nearest, that take denormals as 0 and flush them to 0.
+// So it is used only on *moderate* operands: BF16 values that are 0, or in [2^-56, 2^56) by size.
+// Each of those is a multiple of 2^-63, so every product and every sum in a chain is a multiple of
+// 2^-126 and cannot be denormal. Nor can 256 such products overflow.
+
+constexpr bool kHasDotProduct = HWY_TARGET == HWY_AVX3;
+constexpr const char* kDotProductName = "cpu:avx512bf16";
+
+// A WeightPair that is known to be moderate.
+struct ModeratePair : WeightPair {};
+
+// A vector of pairs passes for one of floats, as it is only moved.
+HWY_INLINE Vec load(const ModeratePair* from) { return load(reinterpret_cast<const float*>(from)); }
+
+// Swaps the halves of each word, between the order of memory and that of a WeightPair.
+HWY_INLINE Vec swap_halves(Vec pairs) {
+  return hn::BitCast(kFloats, hn::RotateRight<16>(hn::BitCast(kWords, pairs)));
+}
+
+// The instructions are in assembly so that the rest of the target runs on CPUs that lack them.
+#if HWY_TARGET == HWY_AVX3
+// fma(a.odd, b.odd, fma(a.even, b.even, sum))
+HWY_INLINE Vec dot_pairs(Vec a, Vec b, Vec sum) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+  return sum;
+}
+
+// Rounds to BF16, and makes a pair in each lane. Denormals become 0.
+HWY_INLINE Vec round_to_pairs(Vec even, Vec odd) {
+  static constexpr std::array<uint16_t, 32> kInterleave = {
+      0, 16, 1, 17, 2,  18, 3,  19, 4,  20, 5,  21, 6,  22, 7,  23,
+      8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
+  __m512i halves;
+  asm("vcvtne2ps2bf16 %2, %1, %0" : "=v"(halves) : "v"(even.raw), "v"(odd.raw));
+  return Vec{_mm512_castsi512_ps(
+      _mm512_permutexvar_epi16(_mm512_loadu_si512(kInterleave.data()), halves))};
+}
+#else
+// For code under `if constexpr (kHasDotProduct)`.
+template <class V>
+V dot_pairs(V a, V b, V sum);
+template <class V>
+V round_to_pairs(V even, V odd);
+#endif
+
+// Whether all the pairs that it has seen are moderate.
+class ModerateCheck {
+ public:
+  HWY_INLINE ModerateCheck() : below_least_(hn::Set(kPairs, 0xFFFF)), most_(hn::Zero(kPairs)) {}
+
+  HWY_INLINE void add(Vec pairs) {
+    const auto sizes = hn::And(hn::BitCast(kPairs, pairs), hn::Set(kPairs, 0x7FFF));
+    below_least_ = hn::Min(below_least_, sizes - hn::Set(kPairs, 1));  // a 0 wraps round
+    most_ = hn::Max(most_, sizes);
+  }
+
+  HWY_INLINE bool passed() const {
+    constexpr uint16_t kLeast = (127 - 56) << 7;
+    constexpr uint16_t kBeyond = (127 + 56) << 7;
+    return hn::AllFalse(kPairs, hn::Or(below_least_<hn::Set(kPairs, kLeast - 1), most_> hn::Set(
+                                    kPairs, kBeyond - 1)));
+  }
+
+ private:
+  hn::Vec<decltype(kPairs)> below_least_;
+  hn::Vec<decltype(kPairs)> most_;
+};
+
+// Whole vectors of pairs.
+bool are_moderate(const float* pairs, int64_t count) {
+  ModerateCheck check;
+  for (int64_t i = 0; i < count; i += kLanes) check.add(load(pairs + i));
+  return check.passed();
+}
+
+// Writes a row of values as pairs, padded with zeros to whole vectors. Returns whether they are
+// moderate; if not, what it wrote is of no use.
+HWY_INLINE bool narrow_row(const float* from, int64_t size, float* to) {
+  ModerateCheck check;
+  auto bits = hn::Zero(kWords);
+  const auto narrow = [&](Vec first, Vec second) {
+    bits = hn::Or3(bits, hn::BitCast(kWords, first), hn::BitCast(kWords, second));
+    const Vec pairs = hn::BitCast(
+        kFloats, hn::ConcatOdd(kPairs, hn::BitCast(kPairs, second), hn::BitCast(kPairs, first)));
+    check.add(pairs);
+    store(swap_halves(pairs), std::exchange(to, to + kLanes));
+  };
+  int64_t i = 0;
+  for (; i + 2 * kLanes <= size; i += 2 * kLanes) narrow(load(from + i), load(from + i + kLanes));
+  if (const int64_t rest = size - i; rest > 0) {
+    narrow(load(from + i, std::min(rest, kLanes)),
+           rest > kLanes ? load(from + i + kLanes, rest - kLanes) : zero());
+  }
+  return check.passed() && hn::AllTrue(kWords, hn::ShiftLeft<16>(bits) == hn::Zero(kWords));
+}
+
+// Whether a row begins with BF16 values. A guess at whether narrowing it is worth a try.
+HWY_INLINE bool looks_rounded(const float* row, int64_t size) {
+  const auto bits = hn::BitCast(kWords, load(row, std::min(size, kLanes)));
+  return hn::AllTrue(kWords, hn::ShiftLeft<16>(bits) == hn::Zero(kWords));
+}
+
+// The left operand of dot products. Neighbouring blocks of a task mostly have the same one, so the
+// last is kept.
+class NarrowedRows {
+ public:
+  // The most values that it takes at once. They stay in the L2 cache.
+  static constexpr int64_t kCapacity = 384 * 1024;
+
+  explicit NarrowedRows(Scratch& scratch) : scratch_(scratch) {}
+
+  // Absent if the values are not moderate.
+  View<float> of(View<const float> from, int64_t rows, int64_t cols) {
+    const Source source{from.data, from.stride, rows, cols};
+    if (std::exchange(source_, source) == source) return pairs_;
+    // An odd number of cache lines to a row, so that rows fall in different sets.
+    const int64_t stride = (ceil_div(cols, 2 * kLineFloats) | 1) * kLineFloats;
+    pairs_ = {scratch_.narrowed.floats(rows * stride), stride};
+    for (int64_t r = 0; r < rows; ++r) {
+      if (!narrow_row(from.row(r), cols, pairs_.row(r))) return pairs_ = {};
+    }
+    return pairs_;
+  }
+
+ private:
+  using Source = std::tuple<const float*, int64_t, int64_t, int64_t>;
+
+  Scratch& scratch_;
+  Source source_;
+  View<float> pairs_;
+};
