@@ -42,6 +42,8 @@ struct Product {
   const Packed* weight = nullptr;
   Tensor y;     // [rows, outputs]
   Tensor bias;  // [1, outputs], or absent
+  // The rounded product is added to y, and the sum rounded. See Device::adds_products().
+  bool adds = false;
 };
 
 // A Product for each expert, on its own rows of x and y.
@@ -50,6 +52,7 @@ struct GroupedProduct {
   std::vector<const Packed*> weights;
   Tensor y;
   std::vector<Tensor> biases;  // empty if there are none
+  bool adds = false;
 };
 
 // One chain of a weight gradient: c = sum over `rows`, last row first, of dy[row]^T x[row].

@@ -94,6 +94,8 @@ class Device {
   // The table is not quantised.
   virtual void lookup(const Packed& table, Indices rows, const Tensor& out) = 0;
   virtual void linear(std::span<const Product> products, Precision precision) = 0;
+  // Whether a forward product of at most kChainLength inputs may have `adds`.
+  virtual bool adds_products() const { return false; }
   // `offsets` are those of a SortedSlots.
   virtual void grouped_linear(std::span<const GroupedProduct> products, const Tensor& offsets,
                               Precision precision) = 0;

@@ -25,12 +25,12 @@ void HostDevice::route_and_sort(const Routing& routing, const SortedSlots& sorte
 void HostDevice::grouped_linear(std::span<const GroupedProduct> products, const Tensor& offsets,
                                 Precision precision) {
   std::vector<Product> by_expert;
-  for (const auto& [x, weights, y, biases] : products) {
+  for (const auto& [x, weights, y, biases, adds] : products) {
     for (size_t e = 0; e < weights.size(); ++e) {
       const Range rows{offsets.data<int32_t>()[e], offsets.data<int32_t>()[e + 1]};
       if (rows.empty()) continue;
       by_expert.push_back(
-          {x.slice(rows), weights[e], y.slice(rows), biases.empty() ? Tensor() : biases[e]});
+          {x.slice(rows), weights[e], y.slice(rows), biases.empty() ? Tensor() : biases[e], adds});
     }
   }
   linear(by_expert, precision);

@@ -58,11 +58,8 @@ std::vector<Var> Projections::operator()(const Pass& pass, const Var& x) const {
   for (size_t i = 0; i < branches_.size(); ++i) {
     // Scaling the narrow A x spares a pass over the wide gradient on the way back.
     const Var narrow = scale(pass, y[outputs + i], scale_);
-    size_t output = branches_[i].first;
-    for (const Var& change : linear(pass, narrow, branches_[i].b, pass.precision)) {
-      y[output] = add(pass, y[output], change);
-      ++output;
-    }
+    const auto& [first, b] = branches_[i];
+    add_linear(pass, narrow, b, std::span(y).subspan(first, b.size()));
   }
   y.resize(outputs);
   return y;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "ops/rowwise.h"
+
 namespace zerodrift {
 namespace {
 
@@ -29,11 +31,12 @@ GroupedProduct grouped_product(const Pass& pass, const Linear& linear, const Ten
 }
 
 void multiply(const Pass& pass, const Tensor& x, std::span<const Linear> linears,
-              std::span<const Var> outputs, Precision precision) {
+              std::span<const Var> outputs, Precision precision, bool adds) {
   if (pass.expert_offsets) {
     std::vector<GroupedProduct> products;
     for (size_t i = 0; i < linears.size(); ++i) {
       products.push_back(grouped_product(pass, linears[i], x, outputs[i].value));
+      products.back().adds = adds;
     }
     return pass.device.grouped_linear(products, pass.expert_offsets, precision);
   }
@@ -41,6 +44,7 @@ void multiply(const Pass& pass, const Tensor& x, std::span<const Linear> linears
   for (size_t i = 0; i < linears.size(); ++i) {
     append_products(pass, linears[i], x, outputs[i].value, products);
   }
+  for (Product& product : products) product.adds = adds;
   pass.device.linear(products, precision);
 }
 
@@ -56,33 +60,24 @@ void append_terms(const Pass& pass, const Linear& linear, const Tensor& x, const
   }
 }
 
-}  // namespace
-
-std::vector<Var> linear(const Pass& pass, const Var& x, std::span<const Linear> linears,
-                        Precision precision) {
-  const int64_t rows = x.value.rows();
-  std::vector<Var> outputs;
+// With `shared`, the outputs' gradients stay in their slots, for the step that made the outputs.
+void record_backward(const Pass& pass, const Var& x, std::span<const Linear> linears,
+                     std::span<const Var> outputs, bool shared) {
+  if (pass.tape == nullptr) return;
   std::vector<GradientSlot> slots;
-  for (const Linear& one : linears) {
-    outputs.push_back(
-        pass.track(pass.device.empty(rows, pass.weights[one.weight].matrix.outputs), precision));
-    slots.push_back(outputs.back().gradient);
-  }
-  multiply(pass, x.value, linears, outputs, precision);
-  if (pass.tape == nullptr) return outputs;
-
+  for (const Var& output : outputs) slots.push_back(output.gradient);
   // Only a weight's gradient needs the input.
   const bool trained = std::any_of(linears.begin(), linears.end(), [&](const Linear& one) {
     return pass.gradients->trains(one.weight);
   });
-  pass.tape->record([pass, slots, rows, cols = x.value.cols(),
+  pass.tape->record([pass, slots, shared, rows = x.value.rows(), cols = x.value.cols(),
                      saved_x = trained ? pass.save_or_recompute(x) : nullptr, dx_slot = x.gradient,
                      linears = std::vector(linears.begin(), linears.end())] {
     const Tensor input = saved_x ? saved_x() : Tensor();
     Tensor dx = pass.device.empty(rows, cols);
     std::vector<GradientTerm> terms;
     for (size_t i = 0; i < linears.size(); ++i) {
-      const Tensor dy = Pass::take(slots[i]);
+      const Tensor dy = shared ? *slots[i] : Pass::take(slots[i]);
       std::vector<Product> backward;
       append_products(pass, linears[i], dx, dy, backward);
       pass.device.linear_backward(backward, i > 0);
@@ -91,7 +86,30 @@ std::vector<Var> linear(const Pass& pass, const Var& x, std::span<const Linear> 
     pass.gradients->accumulate(terms);
     pass.add_gradient(dx_slot, std::move(dx));
   });
+}
+
+}  // namespace
+
+std::vector<Var> linear(const Pass& pass, const Var& x, std::span<const Linear> linears,
+                        Precision precision) {
+  std::vector<Var> outputs;
+  for (const Linear& one : linears) {
+    const int64_t width = pass.weights[one.weight].matrix.outputs;
+    outputs.push_back(pass.track(pass.device.empty(x.value.rows(), width), precision));
+  }
+  multiply(pass, x.value, linears, outputs, precision, false);
+  record_backward(pass, x, linears, outputs, false);
   return outputs;
+}
+
+void add_linear(const Pass& pass, const Var& x, std::span<const Linear> linears, std::span<Var> y) {
+  if (pass.device.adds_products() && x.value.cols() <= kChainLength) {
+    multiply(pass, x.value, linears, y, pass.precision, true);
+    record_backward(pass, x, linears, y, true);
+    return;
+  }
+  const std::vector<Var> changes = linear(pass, x, linears, pass.precision);
+  for (size_t i = 0; i < y.size(); ++i) y[i] = add(pass, y[i], changes[i]);
 }
 
 Tensor embed(const Pass& pass, ParameterId table, Indices tokens) {

@@ -22,6 +22,9 @@ inline Var linear(const Pass& pass, const Var& x, const Linear& one, Precision p
   return linear(pass, x, std::span(&one, 1), precision).front();
 }
 
+// Adds each of those products to one of `y`, perhaps in place: nothing may have used them yet.
+void add_linear(const Pass& pass, const Var& x, std::span<const Linear> linears, std::span<Var> y);
+
 // Rows of an embedding. It records nothing: its gradient is taken once a whole pack's rows have
 // theirs, by embed_backward.
 Tensor embed(const Pass& pass, ParameterId table, Indices tokens);

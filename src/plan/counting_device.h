@@ -12,8 +12,9 @@ namespace zerodrift {
 class CountingDevice : public Device {
  public:
   // Counts what `real` would allocate.
-  explicit CountingDevice(const Device& real) : stages_operands_(real.stages_operands()) {}
+  explicit CountingDevice(const Device& real) : stages_operands_(real.stages_operands()), adds_products_(real.adds_products()) {}
 
+  bool adds_products() const override { return adds_products_; }
   Buffer allocate(int64_t bytes) override;
   void limit_memory(int64_t /*bytes*/) override {}
   MemoryUse memory_use() const override { return use_; }
@@ -38,6 +39,7 @@ class CountingDevice : public Device {
   void stage(const Items& items, const Operands& operands);
 
   bool stages_operands_;
+  bool adds_products_;
   MemoryUse use_;
   int64_t buffers_ = 0;
   int64_t most_buffers_ = 0;

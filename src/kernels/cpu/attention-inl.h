@@ -186,7 +186,8 @@ void CpuDevice::store_kv(const Tensor& k, const Tensor& v, std::span<const KvSlo
   const int64_t width = cache.shape.head_dim;
   const int64_t count = std::ssize(slots);
   with_element(cache.pages.dtype(), [&]<class T>(T) {
-    for_rows(cache.shape.kv_heads * count, 16 * width, [&](int64_t item) {
+    // Each element of a key goes to another cache line.
+    for_rows(cache.shape.kv_heads * count, 64 * width, [&](int64_t item) {
       const int64_t head = item / count;
       const KvSlot slot = slots[item % count];
       const float* key = k.row(slot.row) + head * width;

@@ -10,10 +10,12 @@ class CpuDevice : public HostDevice {
 
 #include "kernels/kernel_list.inc"
 
+  bool adds_products() const override { return !uses_tensor_cores(); }
+
   void copy(const Tensor& from, const Tensor& to) override {
     ZD_CHECK(from.size() == to.size() && from.dtype() == to.dtype());
     const int64_t width = size_of(to.dtype());
-    for_ranges(to.size(), 1, [&](Range part, Scratch&) {
+    for_elements(to.size(), 1, [&](Range part, Scratch&) {
       const int64_t first = part.begin * width;
       std::copy_n(from.address() + first, part.size() * width, to.address() + first);
     });
@@ -21,7 +23,7 @@ class CpuDevice : public HostDevice {
 
   void clear(const Tensor& tensor) override {
     const int64_t width = size_of(tensor.dtype());
-    for_ranges(tensor.size(), 1, [&](Range part, Scratch&) {
+    for_elements(tensor.size(), 1, [&](Range part, Scratch&) {
       std::fill_n(tensor.address() + part.begin * width, part.size() * width, std::byte{});
     });
   }
@@ -42,12 +44,18 @@ class CpuDevice : public HostDevice {
 
   // body(range, scratch) over pieces of `count` items of `cost` elements each.
   template <class Body>
-  void for_ranges(int64_t count, int64_t cost, const Body& body) {
+  void for_ranges(int64_t count, int64_t cost, const Body& body, int64_t multiple = 1) {
     if (count == 0) return;
     const int64_t tasks = std::clamp<int64_t>(count * cost / kLeastTask, 1, 4 * pool_.threads());
-    const int64_t step = round_up(ceil_div(count, tasks), cost == 1 ? kRowLanes : 1);
+    const int64_t step = round_up(ceil_div(count, tasks), multiple);
     pool_.run(ceil_div(count, step),
               [&](int64_t task, int thread) { body(piece(task, step, count), scratch_[thread]); });
+  }
+
+  // The same in whole vectors.
+  template <class Body>
+  void for_elements(int64_t count, int64_t cost, const Body& body) {
+    for_ranges(count, cost, body, kRowLanes);
   }
 
   template <class Body>

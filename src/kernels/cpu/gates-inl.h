@@ -63,7 +63,7 @@ void CpuDevice::gated_activation(const GatedActivation& gated, const Tensor& y,
     });
     return;
   }
-  for_ranges(y.size(), 1, [&](Range part, Scratch&) {
+  for_elements(y.size(), 4, [&](Range part, Scratch&) {
     const Gate gate = gated.gate;  // a copy, which no store can alias
     for_vectors(part, [&](int64_t i, int64_t n) {
       const Vec a = activation(gate, load(gates + i, n)).value;
@@ -87,7 +87,7 @@ void CpuDevice::gated_activation_backward(const GatedActivation& gated, const Te
     });
     return;
   }
-  for_ranges(dy.size(), 1, [&](Range part, Scratch&) {
+  for_elements(dy.size(), 4, [&](Range part, Scratch&) {
     const Gate gate = gated.gate;
     for_vectors(part, [&](int64_t i, int64_t n) {
       const Tangents a = activation(gate, load(gates + i, n));

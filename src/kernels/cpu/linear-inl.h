@@ -45,6 +45,7 @@ void forward_widened(const Product& p, const OutputBlock& block, const Upcoming&
                               .depth = inputs.size(),
                               .first = chain > 0 ? y : View<float>{},
                               .second = last ? View<float>{p.bias.data(), 0} : View<float>{},
+                              .base = p.adds ? y : View<float>{},
                               .out = y,
                               .precision = last ? precision : Precision::kFloat32,
                               .arithmetic = arithmetic};
@@ -96,6 +97,7 @@ void CpuDevice::linear(std::span<const Product> products, Precision precision) {
   std::vector<ProductSize> sizes;
   int64_t max_rows = 384;
   for (const Product& p : products) {
+    ZD_CHECK(!p.adds || (adds_products() && p.x.cols() <= kChainLength));
     sizes.push_back({p.x.rows(), p.y.cols(), p.x.cols(), p.x.data()});
     // Fewer rows, if all their inputs can then be narrowed at once.
     if (dots(p.weight->format) && max_rows * p.x.cols() > NarrowedRows::kCapacity) max_rows = 192;

@@ -16,7 +16,7 @@ HWY_INLINE void scale_floats(float scale, const float* x, int64_t size, float* y
 
 void CpuDevice::convert(const Tensor& from, const Tensor& to) {
   ZD_CHECK(from.size() == to.size() && from.dtype() != to.dtype());
-  for_ranges(to.size(), 1, [&](Range part, Scratch&) {
+  for_elements(to.size(), 1, [&](Range part, Scratch&) {
     if (to.dtype() == DType::kBfloat16) {
       copy_floats(from.data() + part.begin, part.size(), to.data<uint16_t>() + part.begin);
     } else {
@@ -27,7 +27,7 @@ void CpuDevice::convert(const Tensor& from, const Tensor& to) {
 
 void CpuDevice::add(const Tensor& a, float scale, const Tensor& b, const Tensor& out,
                     Precision precision) {
-  for_ranges(out.size(), 1, [&](Range part, Scratch&) {
+  for_elements(out.size(), 1, [&](Range part, Scratch&) {
     const float* left = a.data();
     const float* right = b.data();
     float* sum = out.data();

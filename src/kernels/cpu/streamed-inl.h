@@ -32,7 +32,7 @@ class StreamedProduct {
       x_ = {p_.x.row(block_.rows.begin) + inputs_.begin, p_.x.cols()};
       if (narrowed != nullptr) x_pairs_ = narrowed->of({x_.data, x_.stride}, rows, inputs_.size());
       for (int64_t c = block_.cols.begin; c < block_.cols.end; c += kTileCols) {
-        const bool one_whole_row = rows == 1 && inputs_.size() == weight_.inputs;
+        const bool one_whole_row = rows == 1 && inputs_.size() == weight_.inputs && !p_.adds;
         if (weight_.coding && one_whole_row && c + kTileCols <= block_.cols.end) {
           quantized_row(c);
           continue;
@@ -100,6 +100,7 @@ class StreamedProduct {
                  .depth = kDots ? words : chain.size(),
                  .first = y,
                  .second = last ? View<float>{p_.bias.data(), 0}.at(0, output) : View<float>{},
+                 .base = y,
                  .out = y,
                  .precision = last ? precision_ : Precision::kFloat32};
     int64_t read = 0;
@@ -114,6 +115,7 @@ class StreamedProduct {
       tile.a = x.row(r);
       tile.out.data = y.row(r);
       tile.first.data = chain.begin > 0 ? tile.out.data : nullptr;
+      tile.base.data = p_.adds ? tile.out.data : nullptr;
       tile.ahead = ahead_of(read + strip * words * tile.ahead_step);
       run_tile(tile, height, std::min(kTileCols, block_.cols.end - output));
       r += height;

@@ -6,7 +6,7 @@ constexpr int64_t kTileVectors = HWY_TARGET == HWY_AVX2 ? 2 : 4;  // 16 register
 constexpr int64_t kTileCols = kTileVectors * kLanes;
 
 // out = second + (first + chain), with chain[r][c] = resume + sum over k of a[r][k] * b[k][c].
-// Absent views are left out, and any of them may be `out` itself. If b is of ModeratePairs, so is
+// That is rounded, and then added to `base` and rounded again. Absent views are left out, and any of them may be `out` itself. If b is of ModeratePairs, so is
 // a, and k counts pairs.
 template <class B>
 struct Tile {
@@ -18,6 +18,7 @@ struct Tile {
   View<float> resume;
   View<float> first;
   View<float> second;
+  View<float> base;
   View<float> out;
   Precision precision = Precision::kFloat32;
   Arithmetic arithmetic = Arithmetic::kPortable;  // any other goes to emulate_mma()
@@ -32,6 +33,7 @@ struct Tile {
     part.resume = resume.at(r, c);
     part.first = first.at(r, c);
     part.second = second.at(r, c);
+    part.base = base.at(r, c);
     part.out = out.at(r, c);
     return part;
   }
@@ -109,8 +111,12 @@ HWY_NOINLINE HWY_FLATTEN void whole_tile(const Tile<B>& tile) {
 
   add(tile.first);
   add(tile.second);
-  if (tile.precision == Precision::kBfloat16) {
-    each([&](Vec& sum, int64_t, int64_t) { sum = round_bfloat16(sum); });
+  // A loop, so that the code for rounding is there once.
+  for (View<float> base = tile.base;; add(std::exchange(base, {}))) {
+    if (tile.precision == Precision::kBfloat16) {
+      each([&](Vec& sum, int64_t, int64_t) { sum = round_bfloat16(sum); });
+    }
+    if (base.data == nullptr) break;
   }
   each([&](Vec& sum, int64_t r, int64_t c) { store(sum, out.row(r) + c); });
 }
@@ -130,10 +136,10 @@ HWY_INLINE void run_whole_tile(const Tile<B>& tile, int64_t rows, int64_t vector
 // A tile whose columns end inside a vector works on padded copies.
 template <class B>
 HWY_NOINLINE void ragged_tile(Tile<B> tile, int64_t rows, int64_t cols) {
-  std::array<std::array<float, kTileRows * kTileCols>, 4> copies;
+  std::array<std::array<float, kTileRows * kTileCols>, 5> copies;
   const View<float> out = tile.out;
   size_t used = 0;
-  for (View<float>* input : {&tile.resume, &tile.first, &tile.second}) {
+  for (View<float>* input : {&tile.resume, &tile.first, &tile.second, &tile.base}) {
     if (input->data == nullptr) continue;
     const View<float> padded{copies[used++].data(), kTileCols};
     for (int64_t r = 0; r < rows; ++r) {
