@@ -93,6 +93,55 @@ HWY_INLINE void dot_with_page(Arithmetic arithmetic, View<float> left, int64_t r
            rows, cols.size());
 }
 
+// Scores of some queries by BF16 dot products, for the pages where both sides are moderate.
+class DotScores {
+ public:
+  // `rows` may be 0, to use no dot products.
+  DotScores(View<float> q, int64_t rows, int64_t width, Scratch& scratch)
+      : rows_(rows), words_(width / 2) {
+    if (rows == 0 || width % 2 != 0) return;
+    const int64_t stride = round_up(words_, kLanes);
+    keys_ = scratch.narrowed.floats(words_ * kPageSize + rows * stride);
+    q_ = {keys_ + words_ * kPageSize, stride};
+    if (!narrow_rows(q, rows, width, q_)) q_ = {};
+  }
+
+  // As dot_with_page(), or else nothing and false.
+  template <class T>
+  HWY_INLINE bool write(View<const T> page, Range keys, View<float> out) const {
+    if constexpr (kHasDotProduct && std::is_same_v<T, uint16_t>) {
+      if (q_.data == nullptr || !pair_up(page, keys)) return false;
+      const View<const ModeratePair> pairs{reinterpret_cast<ModeratePair*>(keys_), kPageSize};
+      dot_with_page(Arithmetic::kPortable, q_, rows_, words_, pairs, keys, out);
+      return true;
+    }
+    return false;
+  }
+
+ private:
+  // The page's other columns may never have been written, so they become 0.
+  HWY_INLINE bool pair_up(View<const uint16_t> page, Range keys) const {
+    ModerateCheck check;
+    for (int64_t j = widened(keys, kLanes).begin; j < keys.end; j += kLanes) {
+      const auto wanted =
+          hn::AndNot(hn::FirstN(kFloats, std::max<int64_t>(keys.begin - j, 0)), hn::FirstN(kFloats, keys.end - j));
+      for (int64_t word = 0; word < words_; ++word) {
+        const auto odd = hn::PromoteTo(kWords, hn::LoadU(kHalves, page.row(2 * word + 1) + j));
+        const Vec pairs = hn::IfThenElseZero(
+            wanted, hn::Or(load(page.row(2 * word) + j), hn::BitCast(kFloats, odd)));
+        check.add(pairs);
+        store(pairs, keys_ + word * kPageSize + j);
+      }
+    }
+    return check.passed();
+  }
+
+  int64_t rows_;
+  int64_t words_;
+  View<float> q_;
+  float* keys_ = nullptr;  // [words, kPageSize]
+};
+
 // Turns one row of raw scores into exp(score - maximum). `scores` holds positions from `base`.
 HWY_INLINE void softmax_row(float* scores, int64_t base, Range visible, float scale,
                             float* statistics) {
@@ -111,7 +160,7 @@ HWY_INLINE void softmax_row(float* scores, int64_t base, Range visible, float sc
 
 template <class T>
 void attend_rows(const Stack& stack, Range rows, Precision precision, Arithmetic arithmetic,
-                 Scratch& scratch) {
+                 bool dots, Scratch& scratch) {
   const Attention& attention = stack.attention;
   const Range visible = stack.visible(rows);
   const Range pages = pages_of(visible);
@@ -139,12 +188,15 @@ void attend_rows(const Stack& stack, Range rows, Precision precision, Arithmetic
 
   stack.gather(attention.q, rows, q);
   prefetch_rows(stack.keys<T>(pages.begin), stack.width, kPageSize);
+  const DotScores by_dots(q, dots && rows.size() > kTileRows ? rows.size() : 0, stack.width, scratch);
   for (int64_t page = pages.begin; page < pages.end; ++page) {
+    const View<float> out = scores.at(0, page * kPageSize - base);
+    if (by_dots.write(stack.keys<T>(page), on_page(visible, page), out)) continue;
     const View<const T> next =
         page + 1 < pages.end ? stack.keys<T>(page + 1) : stack.values<T>(pages.begin);
     with_page(stack.keys<T>(page), next.data, [&]<class B>(View<const B> keys, const B* upcoming) {
       dot_with_page(arithmetic, q, rows.size(), stack.width, keys, on_page(visible, page),
-                    scores.at(0, page * kPageSize - base), upcoming);
+                    out, upcoming);
     });
   }
   std::array<Range, kScoreRows> seen;
@@ -209,7 +261,7 @@ void CpuDevice::attend(const Attention& attention, Precision precision) {
             [&](int64_t task, Scratch& scratch) {
               const Stack stack{attention, attention.tiles[task % tiles], task / tiles};
               for (int64_t i = 0; i * kScoreRows < stack.size(); ++i) {
-                attend_piece(stack, piece(i, kScoreRows, stack.size()), precision, arithmetic(),
+                attend_piece(stack, piece(i, kScoreRows, stack.size()), precision, arithmetic(), dots(attention.cache),
                              scratch);
               }
             });

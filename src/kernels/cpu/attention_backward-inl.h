@@ -5,10 +5,12 @@ template <class T>
 class AttentionBackward {
  public:
   AttentionBackward(const Attention& attention, const AttentionGradients& grads,
-                    Arithmetic arithmetic, Scratch& scratch)
+                    Arithmetic arithmetic, bool dots, Scratch& scratch)
       : attention_(attention),
         grads_(grads),
         arithmetic_(arithmetic),
+        dots_(dots),
+        scratch_(scratch),
         width_(attention.cache.shape.head_dim),
         padded_(round_up(width_, kLanes)) {
     const int64_t rows = kQueryTile * attention.cache.shape.group();
@@ -33,12 +35,17 @@ class AttentionBackward {
         keys = keys.within({task.spans.front().positions.begin, task.spans.back().positions.end});
       if (keys.empty()) continue;
       load_queries(stack);
+      const DotScores by_dots(q_, dots_ ? stack.size() : 0, width_, scratch_);
       if (task.queries) std::fill_n(dq_.data, stack.size() * padded_, 0.0F);
       auto span = std::ranges::partition_point(
           task.spans, [&](const KeySpan& one) { return one.positions.end <= keys.begin; });
       for (int64_t page = pages_of(keys).begin; page < pages_of(keys).end; ++page) {
         load_page(stack, page, task.queries);
-        score_gradients(stack, on_page(keys, page));
+        const Range own = on_page(keys, page);
+        if (!by_dots.write(stack.keys<T>(page), own, p_)) {
+          dot_with_page(arithmetic_, q_, stack.size(), width_, keys_, own, p_);
+        }
+        score_gradients(stack, own);
         if (task.queries) add_query_gradients(stack, page);
         for (; span != task.spans.end() && span->positions.begin / kPageSize == page; ++span) {
           if (t >= span->tiles.begin) add_key_gradients(stack, *span, keys.within(span->positions));
@@ -103,9 +110,8 @@ class AttentionBackward {
     }
   }
 
-  // Fills p_ and ds_ for these keys of a page. Entries that a query cannot see hold garbage.
+  // Turns the raw scores in p_ into probabilities, and fills ds_, for these keys of a page. Entries that a query cannot see hold garbage.
   void score_gradients(const Stack& stack, Range keys) {
-    dot_with_page(arithmetic_, q_, stack.size(), width_, keys_, keys, p_);
     dot_with_page<float>(arithmetic_, dy_, stack.size(), width_, {turned_values_.data, kPageSize},
                          keys, ds_);
     const Vec scale = all(attention_.scale);
@@ -127,6 +133,8 @@ class AttentionBackward {
   const Attention& attention_;
   const AttentionGradients& grads_;
   Arithmetic arithmetic_;
+  bool dots_;
+  Scratch& scratch_;
   int64_t width_;
   int64_t padded_;
   View<float> q_;  // a row per stacked query, like the next four
@@ -148,7 +156,7 @@ void CpuDevice::attend_backward(const Attention& attention, const AttentionGradi
   for_tasks(std::ssize(tasks) * kv_heads, 4 * attention_work(attention),
             [&](int64_t index, Scratch& scratch) {
               with_element(attention.cache.pages.dtype(), [&]<class T>(T) {
-                AttentionBackward<T>(attention, grads, arithmetic(), scratch)
+                AttentionBackward<T>(attention, grads, arithmetic(), dots(attention.cache), scratch)
                     .run(tasks[index / kv_heads], index % kv_heads);
               });
             });

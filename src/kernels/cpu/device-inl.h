@@ -94,6 +94,10 @@ class CpuDevice : public HostDevice {
     return uses_dot_product_ && format == WeightFormat::kBfloat16 && !uses_tensor_cores();
   }
 
+  bool dots(const KvCache& cache) const {
+    return cache.pages.dtype() == DType::kBfloat16 && dots(WeightFormat::kBfloat16);
+  }
+
   bool uses_dot_product_;
   ThreadPool pool_;
   std::vector<Scratch> scratch_;

@@ -96,6 +96,13 @@ HWY_INLINE bool narrow_row(const float* from, int64_t size, float* to) {
   return check.passed() && hn::AllTrue(kWords, hn::ShiftLeft<16>(bits) == hn::Zero(kWords));
 }
 
+HWY_NOINLINE HWY_FLATTEN bool narrow_rows(View<float> from, int64_t rows, int64_t cols, View<float> to) {
+  for (int64_t r = 0; r < rows; ++r) {
+    if (!narrow_row(from.row(r), cols, to.row(r))) return false;
+  }
+  return true;
+}
+
 // Whether a row begins with BF16 values. A guess at whether narrowing it is worth a try.
 HWY_INLINE bool looks_rounded(const float* row, int64_t size) {
   const auto bits = hn::BitCast(kWords, load(row, std::min(size, kLanes)));
@@ -112,15 +119,13 @@ class NarrowedRows {
   explicit NarrowedRows(Scratch& scratch) : scratch_(scratch) {}
 
   // Absent if the values are not moderate.
-  View<float> of(View<const float> from, int64_t rows, int64_t cols) {
+  View<float> of(View<float> from, int64_t rows, int64_t cols) {
     const Source source{from.data, from.stride, rows, cols};
     if (std::exchange(source_, source) == source) return pairs_;
     // An odd number of cache lines to a row, so that rows fall in different sets.
     const int64_t stride = (ceil_div(cols, 2 * kLineFloats) | 1) * kLineFloats;
     pairs_ = {scratch_.narrowed.floats(rows * stride), stride};
-    for (int64_t r = 0; r < rows; ++r) {
-      if (!narrow_row(from.row(r), cols, pairs_.row(r))) return pairs_ = {};
-    }
+    if (!narrow_rows(from, rows, cols, pairs_)) pairs_ = {};
     return pairs_;
   }
 

@@ -36,7 +36,7 @@ class Workspace {
 
 // One thread's working memory.
 struct alignas(64) Scratch : Workspace {
-  Workspace narrowed;  // for NarrowedRows, which outlive one block's use of the rest
+  Workspace narrowed;  // for the operands of dot products
   std::vector<uint64_t> ranks;
 };
 

@@ -30,7 +30,7 @@ class StreamedProduct {
     for (int64_t i = 0; i * slab < weight_.inputs; ++i) {
       inputs_ = piece(i, slab, weight_.inputs);
       x_ = {p_.x.row(block_.rows.begin) + inputs_.begin, p_.x.cols()};
-      if (narrowed != nullptr) x_pairs_ = narrowed->of({x_.data, x_.stride}, rows, inputs_.size());
+      if (narrowed != nullptr) x_pairs_ = narrowed->of(x_, rows, inputs_.size());
       for (int64_t c = block_.cols.begin; c < block_.cols.end; c += kTileCols) {
         const bool one_whole_row = rows == 1 && inputs_.size() == weight_.inputs && !p_.adds;
         if (weight_.coding && one_whole_row && c + kTileCols <= block_.cols.end) {
