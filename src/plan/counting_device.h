@@ -12,7 +12,8 @@ namespace zerodrift {
 class CountingDevice : public Device {
  public:
   // Counts what `real` would allocate.
-  explicit CountingDevice(const Device& real) : stages_operands_(real.stages_operands()), adds_products_(real.adds_products()) {}
+  explicit CountingDevice(const Device& real)
+      : stages_operands_(real.stages_operands()), adds_products_(real.adds_products()) {}
 
   bool adds_products() const override { return adds_products_; }
   Buffer allocate(int64_t bytes) override;

@@ -123,8 +123,8 @@ class DotScores {
   HWY_INLINE bool pair_up(View<const uint16_t> page, Range keys) const {
     ModerateCheck check;
     for (int64_t j = widened(keys, kLanes).begin; j < keys.end; j += kLanes) {
-      const auto wanted =
-          hn::AndNot(hn::FirstN(kFloats, std::max<int64_t>(keys.begin - j, 0)), hn::FirstN(kFloats, keys.end - j));
+      const auto wanted = hn::AndNot(hn::FirstN(kFloats, std::max<int64_t>(keys.begin - j, 0)),
+                                     hn::FirstN(kFloats, keys.end - j));
       for (int64_t word = 0; word < words_; ++word) {
         const auto odd = hn::PromoteTo(kWords, hn::LoadU(kHalves, page.row(2 * word + 1) + j));
         const Vec pairs = hn::IfThenElseZero(
@@ -188,15 +188,16 @@ void attend_rows(const Stack& stack, Range rows, Precision precision, Arithmetic
 
   stack.gather(attention.q, rows, q);
   prefetch_rows(stack.keys<T>(pages.begin), stack.width, kPageSize);
-  const DotScores by_dots(q, dots && rows.size() > kTileRows ? rows.size() : 0, stack.width, scratch);
+  const DotScores by_dots(q, dots && rows.size() > kTileRows ? rows.size() : 0, stack.width,
+                          scratch);
   for (int64_t page = pages.begin; page < pages.end; ++page) {
     const View<float> out = scores.at(0, page * kPageSize - base);
     if (by_dots.write(stack.keys<T>(page), on_page(visible, page), out)) continue;
     const View<const T> next =
         page + 1 < pages.end ? stack.keys<T>(page + 1) : stack.values<T>(pages.begin);
     with_page(stack.keys<T>(page), next.data, [&]<class B>(View<const B> keys, const B* upcoming) {
-      dot_with_page(arithmetic, q, rows.size(), stack.width, keys, on_page(visible, page),
-                    out, upcoming);
+      dot_with_page(arithmetic, q, rows.size(), stack.width, keys, on_page(visible, page), out,
+                    upcoming);
     });
   }
   std::array<Range, kScoreRows> seen;
@@ -261,8 +262,8 @@ void CpuDevice::attend(const Attention& attention, Precision precision) {
             [&](int64_t task, Scratch& scratch) {
               const Stack stack{attention, attention.tiles[task % tiles], task / tiles};
               for (int64_t i = 0; i * kScoreRows < stack.size(); ++i) {
-                attend_piece(stack, piece(i, kScoreRows, stack.size()), precision, arithmetic(), dots(attention.cache),
-                             scratch);
+                attend_piece(stack, piece(i, kScoreRows, stack.size()), precision, arithmetic(),
+                             dots(attention.cache), scratch);
               }
             });
 }

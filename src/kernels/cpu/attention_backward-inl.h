@@ -110,7 +110,8 @@ class AttentionBackward {
     }
   }
 
-  // Turns the raw scores in p_ into probabilities, and fills ds_, for these keys of a page. Entries that a query cannot see hold garbage.
+  // Turns the raw scores in p_ into probabilities, and fills ds_, for these keys of a page. Entries
+  // that a query cannot see hold garbage.
   void score_gradients(const Stack& stack, Range keys) {
     dot_with_page<float>(arithmetic_, dy_, stack.size(), width_, {turned_values_.data, kPageSize},
                          keys, ds_);

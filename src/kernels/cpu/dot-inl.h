@@ -27,22 +27,32 @@ HWY_INLINE Vec dot_pairs(Vec a, Vec b, Vec sum) {
   return sum;
 }
 
-// Rounds to BF16, and makes a pair in each lane. Denormals become 0.
-HWY_INLINE Vec round_to_pairs(Vec even, Vec odd) {
-  static constexpr std::array<uint16_t, 32> kInterleave = {
-      0, 16, 1, 17, 2,  18, 3,  19, 4,  20, 5,  21, 6,  22, 7,  23,
-      8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
-  __m512i halves;
-  asm("vcvtne2ps2bf16 %2, %1, %0" : "=v"(halves) : "v"(even.raw), "v"(odd.raw));
-  return Vec{_mm512_castsi512_ps(
-      _mm512_permutexvar_epi16(_mm512_loadu_si512(kInterleave.data()), halves))};
+// Rounds to BF16, with denormals as 0. Neighbouring lanes become a pair, those of `first` first.
+HWY_INLINE Vec round_to_pairs(Vec first, Vec second) {
+  Vec pairs;
+  asm("vcvtne2ps2bf16 %2, %1, %0" : "=v"(pairs.raw) : "v"(second.raw), "v"(first.raw));
+  return pairs;
+}
+
+// Both lanes of each 64 bits get its lower or upper word, the first lane without `bits` low bits.
+// What enters at the top is of no use.
+HWY_INLINE Vec spread_word(Vec words, bool upper, int bits) {
+  const uint64_t offsets =
+      0x18100800'18100800 + 0x01010101ULL * bits + (upper ? 0x20202020'20202020 : 0);
+  Vec spread;
+  asm("vpmultishiftqb %2, %1, %0"
+      : "=v"(spread.raw)
+      : "v"(_mm512_set1_epi64(offsets)), "v"(words.raw));
+  return spread;
 }
 #else
 // For code under `if constexpr (kHasDotProduct)`.
 template <class V>
 V dot_pairs(V a, V b, V sum);
 template <class V>
-V round_to_pairs(V even, V odd);
+V round_to_pairs(V first, V second);
+template <class V>
+V spread_word(V words, bool upper, int bits);
 #endif
 
 // Whether all the pairs that it has seen are moderate.
@@ -96,7 +106,8 @@ HWY_INLINE bool narrow_row(const float* from, int64_t size, float* to) {
   return check.passed() && hn::AllTrue(kWords, hn::ShiftLeft<16>(bits) == hn::Zero(kWords));
 }
 
-HWY_NOINLINE HWY_FLATTEN bool narrow_rows(View<float> from, int64_t rows, int64_t cols, View<float> to) {
+HWY_NOINLINE HWY_FLATTEN bool narrow_rows(View<float> from, int64_t rows, int64_t cols,
+                                          View<float> to) {
   for (int64_t r = 0; r < rows; ++r) {
     if (!narrow_row(from.row(r), cols, to.row(r))) return false;
   }

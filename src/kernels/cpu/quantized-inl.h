@@ -69,6 +69,13 @@ HWY_INLINE void decode_cell(Vec loaded, bool second, const Emit& emit) {
   }
 }
 
+// Lane i of the lower half goes to lane 2i, and that of the upper half to 2i + 1.
+HWY_INLINE Vec interleave_halves(Vec x) {
+  const auto lanes = hn::Iota(kWords, 0);
+  const auto half = hn::OddEven(hn::Set(kWords, kLanes / 2), hn::Zero(kWords));
+  return hn::TableLookupLanes(x, hn::IndicesFromVec(kFloats, hn::ShiftRight<1>(lanes) + half));
+}
+
 // One panel of a quantised matrix. `kRounds` is whether its weights need rounding to BF16.
 template <Codebook kBook, bool kRounds>
 class QuantizedPanel {
@@ -84,38 +91,33 @@ class QuantizedPanel {
   int64_t width() const { return words_.stride; }
 
   // Calls emit(input, v, weights) for `kVectors` vectors from `column` on. `inputs` are whole pairs
-  // of cells. The vectors take turns by cells, so that work on one overlaps the wait for another.
+  // of cells.
   template <int64_t kVectors, class Emit>
   HWY_INLINE void widen(Range inputs, int64_t column, const Emit& emit) const {
-    const float* words = words_.row(inputs.begin / kPerWord) + column;
-    // The mask changes nothing, but shows the compiler that k is even.
-    for (int64_t k = inputs.begin & ~1; k < inputs.end; k += 2 * kCellInputs) {
-      __builtin_prefetch(words + kWordsAhead, 0, 2);
-      __builtin_prefetch(
-          scales_.row(k >> group_shift_ >> (kPairedScales ? 1 : 0)) + kWordsAhead / 4, 0, 2);
-      unrolled<2, kVectors>([&](int64_t cell, int64_t v) {
-        const Vec scale = scale_at(k >> group_shift_, column + v * kLanes);
-        const Vec codes = load(words + cell * kCellInputs / kPerWord * words_.stride + v * kLanes);
-        decode_cell<kBook>(codes, cell == 1, [&](int i, Vec levels) {
-          emit(k + cell * kCellInputs + i, v,
-               kRounds ? round_finite_bfloat16(levels * scale) : levels * scale);
-        });
+    const auto cell = [&](int64_t k, bool second, int64_t v, Vec codes, Vec scale) {
+      decode_cell<kBook>(codes, second, [&](int i, Vec levels) {
+        emit(k + i, v, kRounds ? round_finite_bfloat16(levels * scale) : levels * scale);
       });
-      words += 2 * kCellInputs / kPerWord * words_.stride;
-    }
+    };
+    for_cells<kVectors>(inputs, column, cell);
   }
 
-  // The same as pairs of BF16 weights: emit(the first input, v, pairs). kRounds is false.
+  // The same as pairs of BF16 weights: emit(the first input, v, pairs). A vector has its even
+  // outputs and then its odd ones, which interleave_halves() undoes.
   template <int64_t kVectors, class Emit>
   HWY_INLINE void narrow(Range inputs, int64_t column, const Emit& emit) const {
-    Vec even = zero();
-    widen<kVectors>(inputs, column, [&](int64_t k, int64_t v, Vec weights) {
-      if (k % 2 == 0) {
-        even = weights;
-      } else {
-        emit(k - 1, v, round_to_pairs(even, weights));
-      }
-    });
+    // Rounding pairs neighbouring lanes. So an output takes two, of which one is a code ahead.
+    const auto cell = [&](int64_t k, bool second, int64_t v, auto codes, Vec scale) {
+      Vec even[kCellInputs];
+      decode_cell<kBook>(spread_word(codes, false, Coding{kBook}.bits()), second,
+                         [&](int i, Vec levels) { even[i] = levels * hn::DupEven(scale); });
+      decode_cell<kBook>(spread_word(codes, true, Coding{kBook}.bits()), second,
+                         [&](int i, auto levels) {
+                           if (i % 2 == 0)
+                             emit(k + i, v, round_to_pairs(even[i], levels * hn::DupOdd(scale)));
+                         });
+    };
+    for_cells<kVectors>(inputs, column, cell);
   }
 
   // Whether the weights are moderate, whatever their codes. Levels that are not 0 lie in
@@ -135,8 +137,35 @@ class QuantizedPanel {
  private:
   static constexpr int64_t kPerWord = Coding{kBook}.per_word();
   static constexpr int64_t kWordsAhead = 512;
+  static constexpr int64_t kScaleRowsAhead = 2;
   static constexpr bool kPairedScales = kBook == Codebook::kE2m1;
   using Scale = std::conditional_t<kPairedScales, WeightPair, float>;
+
+  // Calls body(the first input, whether it is a pair's second cell, v, words, scales). The vectors
+  // take turns by cells, so that work on one overlaps the wait for another.
+  template <int64_t kVectors, class Body>
+  HWY_INLINE void for_cells(Range inputs, int64_t column, const Body& body) const {
+    const float* words = words_.row(inputs.begin / kPerWord) + column;
+    for (int64_t k = inputs.begin; k < inputs.end;) {
+      const int64_t group = k >> group_shift_;
+      Vec scales[kVectors];
+      unrolled<1, kVectors>([&](int64_t, int64_t v) {
+        scales[v] = scale_at(group, column + v * kLanes);
+        __builtin_prefetch(scales_.row((group >> (kPairedScales ? 1 : 0)) + kScaleRowsAhead) +
+                           column + v * kLanes);
+      });
+      const int64_t end = std::min(inputs.end, (group + 1) << group_shift_);
+      do {
+        unrolled<2, kVectors>([&](int64_t cell, int64_t v) {
+          const float* own = words + cell * kCellInputs / kPerWord * words_.stride + v * kLanes;
+          if (cell == 0 || kPerWord == kCellInputs) __builtin_prefetch(own + kWordsAhead);
+          body(k + cell * kCellInputs, cell == 1, v, load(own), scales[v]);
+        });
+        words += 2 * kCellInputs / kPerWord * words_.stride;
+        k += 2 * kCellInputs;
+      } while (k < end);
+    }
+  }
 
   HWY_INLINE Vec scale_at(int64_t group, int64_t column) const {
     if constexpr (kPairedScales) {
@@ -192,7 +221,7 @@ HWY_NOINLINE HWY_FLATTEN View<const Pair> dequantize_to_pairs(const Packed& matr
     pairs = {reinterpret_cast<const Pair*>(to), panel.width()};
     for (int64_t c = 0; c < panel.width(); c += kLanes) {
       panel.template narrow<1>(inputs, c, [&](int64_t k, int64_t, Vec weights) {
-        store(weights, to + ((k - inputs.begin) >> 1) * panel.width() + c);
+        store(interleave_halves(weights), to + ((k - inputs.begin) >> 1) * panel.width() + c);
       });
     }
   });
@@ -229,7 +258,8 @@ HWY_NOINLINE HWY_FLATTEN bool quantized_row_product(const Product& p, const floa
   });
   for (int64_t v = 0; done && v < kTileVectors; ++v) {
     const int64_t c = output + v * kLanes;
-    store(rounded(p.bias ? load(p.bias.data() + c) + totals[v] : totals[v], precision), y + c);
+    const Vec total = kAsPairs ? interleave_halves(totals[v]) : totals[v];
+    store(rounded(p.bias ? load(p.bias.data() + c) + total : total, precision), y + c);
   }
   return done;
 }

@@ -97,7 +97,8 @@ bool has_avx512() {
 
 // AMD's processors do one at the rate of an FMA, and we have measured no others.
 bool has_fast_dot_product() {
-  return has_avx512() && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
+  return has_avx512() && __builtin_cpu_supports("avx512bf16") &&
+         __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_is("amd");
 }
 
 }  // namespace

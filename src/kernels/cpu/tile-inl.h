@@ -6,8 +6,8 @@ constexpr int64_t kTileVectors = HWY_TARGET == HWY_AVX2 ? 2 : 4;  // 16 register
 constexpr int64_t kTileCols = kTileVectors * kLanes;
 
 // out = second + (first + chain), with chain[r][c] = resume + sum over k of a[r][k] * b[k][c].
-// That is rounded, and then added to `base` and rounded again. Absent views are left out, and any of them may be `out` itself. If b is of ModeratePairs, so is
-// a, and k counts pairs.
+// That is rounded, and then added to `base` and rounded again. Absent views are left out, and any
+// of them may be `out` itself. If b is of ModeratePairs, so is a, and k counts pairs.
 template <class B>
 struct Tile {
   const float* a = nullptr;  // a[r][k] is at r * a_row + k * a_step
