@@ -211,7 +211,7 @@ std::shared_ptr<Device> make_device(const std::string& kind, int threads,
 // The arithmetic of the GPU's tensor cores. Throws InputError if it is none that we know.
 Arithmetic native_arithmetic();
 
-// Such as "cpu:avx512" and "cpu:avx2", best first.
+// Such as "cpu:avx512bf16" and "cpu:avx2", best first.
 std::vector<std::string> cpu_devices();
 
 }  // namespace zerodrift

@@ -45,6 +45,23 @@ HWY_INLINE Vec spread_word(Vec words, bool upper, int bits) {
       : "v"(_mm512_set1_epi64(offsets)), "v"(words.raw));
   return spread;
 }
+
+// Whether this CPU's instruction is what the proof above takes it for.
+bool dot_product_is_two_fmas() {
+  constexpr int64_t kTrials = 64;
+  const StandardFloatMode mode;
+  std::vector<float> values(5 * kLanes * kTrials);
+  Random(0, Purpose::kInitialisation).normal(0, 0, 1, values);
+  for (const float* next = values.data(); next != values.data() + values.size();
+       next += 5 * kLanes) {
+    const auto factor = [&](int64_t i) { return round_bfloat16(load(next + i * kLanes)); };
+    const auto pair = [&](int64_t i) { return hn::Or(factor(i), swap_halves(factor(i + 1))); };
+    const Vec sum = load(next + 4 * kLanes);
+    const Vec expected = fma(factor(1), factor(3), fma(factor(0), factor(2), sum));
+    if (!hn::AllTrue(kFloats, dot_pairs(pair(0), pair(2), sum) == expected)) return false;
+  }
+  return true;
+}
 #else
 // For code under `if constexpr (kHasDotProduct)`.
 template <class V>

@@ -13,6 +13,8 @@
 #include <tuple>
 #include <utility>
 
+#include "base/float_mode.h"
+#include "base/random.h"
 #include "base/thread_pool.h"
 #include "kernels/cpu/attention_tasks.h"
 #include "kernels/cpu/blocks.h"
@@ -107,7 +109,8 @@ bool has_fast_dot_product() {
 std::vector<CpuTarget> cpu_targets() {
   std::vector<CpuTarget> targets;
 #if HWY_TARGETS & HWY_AVX3
-  if (has_fast_dot_product()) targets.push_back({N_AVX3::kDotProductName, N_AVX3::make<true>});
+  if (has_fast_dot_product() && N_AVX3::dot_product_is_two_fmas())
+    targets.push_back({N_AVX3::kDotProductName, N_AVX3::make<true>});
   if (has_avx512()) targets.push_back({N_AVX3::kName, N_AVX3::make});
 #endif
 #if HWY_TARGETS & HWY_AVX2

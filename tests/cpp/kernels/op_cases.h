@@ -15,6 +15,9 @@ void linear_backward(Trial& t);
 void quantized_products(Trial& t);
 void weight_gradient(Trial& t);
 void extreme_products(Trial& t);
+void added_products(Trial& t);
+void shared_inputs(Trial& t);
+void denormal_sums(Trial& t);
 void leaves(Trial& t);
 void adamw(Trial& t);
 void adamw_overflowing(Trial& t);
@@ -33,6 +36,7 @@ void add_rows(Trial& t);
 
 void attend_sequences(Trial& t);
 void attend_groups(Trial& t);
+void denormal_scores(Trial& t);
 void sinks(Trial& t);
 void convolve(Trial& t);
 void decay(Trial& t);

@@ -145,6 +145,30 @@ void linear(Trial& t) {
   }
 }
 
+// A device that adds a product in one pass gives the bits of two.
+void added_products(Trial& t) {
+  std::vector<ProductShape> shapes = product_shapes(t);
+  for (ProductShape& shape : shapes) shape.inputs = std::min(shape.inputs, kChainLength);
+  std::deque<Packed> weights = packed_weights(t, shapes);
+  shapes.push_back({1, 70, 16});
+  weights.push_back(t.quantized(70, 16, {Codebook::kNf4, 8}, WeightFormat::kBfloat16));
+  const Precision precision = t.precision();
+  const bool at_once = t.device.adds_products();
+  std::vector<Tensor> sums;
+  std::vector<Product> products;
+  for (const auto& [rows, outputs, inputs] : shapes) {
+    sums.push_back(t.input(rows, outputs));
+    products.push_back({t.input(rows, inputs), &weights[products.size()],
+                        at_once ? sums.back() : t.poisoned(rows, outputs),
+                        t.dice.flip() ? t.input(1, outputs) : Tensor(), at_once});
+  }
+  t.device.linear(products, precision);
+  for (size_t i = 0; i < sums.size(); ++i) {
+    if (!at_once) t.device.add(sums[i], 1, products[i].y, sums[i], precision);
+    t.keep("y", sums[i]);
+  }
+}
+
 // From the router to the experts' outputs and back, by a sort that stays on the device.
 void grouped_linear(Trial& t) {
   const int64_t tokens = t.cycle({1, 3, 9, 70, 300});

@@ -6,6 +6,16 @@
 #include "kernels/op_cases.h"
 
 namespace zerodrift::test {
+namespace {
+
+// A case again, with operands that BF16 dot products take.
+template <void (*kBody)(Trial&)>
+void in_bfloat16(Trial& t) {
+  t.rounded = true;
+  kBody(t);
+}
+
+}  // namespace
 
 std::span<const OpCase> op_cases() {
   static const std::vector<OpCase> kCases = {
@@ -18,6 +28,13 @@ std::span<const OpCase> op_cases() {
       {"quantized_products", ops::quantized_products, 15, true, true},
       {"weight_gradient", ops::weight_gradient, 27, true, true},
       {"extreme_products", ops::extreme_products, 8, false, true},
+      {"linear_in_bfloat16", in_bfloat16<ops::linear>, 14},
+      {"grouped_linear_in_bfloat16", in_bfloat16<ops::grouped_linear>, 5},
+      {"quantized_products_in_bfloat16", in_bfloat16<ops::quantized_products>, 15},
+      {"added_products", ops::added_products, 14},
+      {"added_products_in_bfloat16", in_bfloat16<ops::added_products>, 14},
+      {"shared_inputs", in_bfloat16<ops::shared_inputs>, 6},
+      {"denormal_sums", ops::denormal_sums, 10},
       {"add", ops::add, 20},
       {"copy_columns", ops::copy_columns, 6},
       {"rms_norm", ops::rms_norm, 22},
@@ -26,6 +43,9 @@ std::span<const OpCase> op_cases() {
       {"remove_value_component", ops::remove_value_component, 14},
       {"attend_sequences", ops::attend_sequences, 28, true, true},
       {"attend_groups", ops::attend_groups, 14, true, true},
+      {"attend_sequences_in_bfloat16", in_bfloat16<ops::attend_sequences>, 14},
+      {"attend_groups_in_bfloat16", in_bfloat16<ops::attend_groups>, 7},
+      {"denormal_scores", ops::denormal_scores, 3},
       {"sinks", ops::sinks, 8},
       {"convolve", ops::convolve, 12},
       {"decay", ops::decay, 4},

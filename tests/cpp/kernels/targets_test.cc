@@ -20,6 +20,10 @@ TEST(Targets, AreThoseThatTheMachineHasBestFirst) {
 #else
   std::ifstream info("/proc/cpuinfo");
   const std::set<std::string> words{std::istream_iterator<std::string>(info), {}};
+  if (words.contains("avx512_bf16") && words.contains("avx512vbmi") &&
+      words.contains("AuthenticAMD")) {
+    expected.push_back("cpu:avx512bf16");
+  }
   if (words.contains("avx512bw") && words.contains("avx512vl")) expected.push_back("cpu:avx512");
   if (words.contains("avx2") && words.contains("fma")) expected.push_back("cpu:avx2");
 #endif

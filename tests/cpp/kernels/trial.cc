@@ -2,7 +2,10 @@
 
 #include <array>
 #include <bit>
+#include <cmath>
 #include <utility>
+
+#include "kernels/scalar.h"
 
 namespace zerodrift::test {
 namespace {
@@ -17,6 +20,10 @@ std::vector<float> Trial::values(int64_t count, double deviation) {
   std::vector<float> all = dice.normal(count, deviation);
   for (int64_t i = dice.between(0, 40); i < count; i += dice.between(1, 80)) {
     all[i] = kAwkward[i % kAwkward.size()];
+  }
+  if (rounded) {
+    for (float& value : all)
+      value = scalar::rounded(std::isnormal(value) ? value : 0 * value, Precision::kBfloat16);
   }
   return all;
 }
@@ -41,7 +48,10 @@ Packed Trial::quantized(int64_t outputs, int64_t inputs, Coding coding, WeightFo
       part.codes.push_back(nan ? byte - 1 : byte);
     }
     if (coding.codebook == Codebook::kE2m1) {
-      for (float& scale : part.scales) scale = dice.pick({0x1p-127F, 0x1p-7F, 0.5F, 4.0F});
+      const float least = rounded ? 0x1p-47F : 0x1p-127F;
+      for (float& scale : part.scales) scale = dice.pick({least, 0x1p-7F, 0.5F, 4.0F});
+    } else if (rounded) {
+      for (float& scale : part.scales) scale *= dice.pick({1.0F, 1.2345678F});
     }
     device.pack_rows(part, matrix, rows);
   }

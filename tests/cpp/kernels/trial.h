@@ -31,16 +31,17 @@ class Trial {
     return choices.begin()[variant % std::ssize(choices)];
   }
   Precision precision() { return dice.flip() ? Precision::kFloat32 : Precision::kBfloat16; }
-  // Tensor cores take only BF16 weights, so there few are not.
+  // Tensor cores and dot products take only BF16 weights, so there few are not.
   WeightFormat weight_format() {
-    const bool wide = device.uses_tensor_cores() ? dice.between(0, 7) == 0 : dice.flip();
+    const bool wide = device.uses_tensor_cores() || rounded ? dice.between(0, 7) == 0 : dice.flip();
     return wide ? WeightFormat::kFloat32 : WeightFormat::kBfloat16;
   }
   DType cache_dtype() {
-    return device.uses_tensor_cores() ? DType::kBfloat16 : dtype_for(precision());
+    return device.uses_tensor_cores() || rounded ? DType::kBfloat16 : dtype_for(precision());
   }
 
-  // Normal values, among them zeros of both signs, denormals and ties of BF16 rounding.
+  // Normal values, among them zeros of both signs, denormals and ties of BF16 rounding. With
+  // `rounded` they are BF16 values and none is denormal, as a BF16 model's are.
   std::vector<float> values(int64_t count, double deviation = 1);
   Tensor tensor(const std::vector<float>& contents, int64_t cols);
   Tensor input(int64_t rows, int64_t cols, double deviation = 1) {
@@ -64,6 +65,7 @@ class Trial {
   Device& device;
   Dice dice;
   int64_t variant;
+  bool rounded = false;
 
  private:
   std::vector<Tensor> guards_;
