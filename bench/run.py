@@ -24,20 +24,28 @@ PEER_MICRO_BATCH = {
 PEER_SFT_MICRO_BATCH = {"moe-s": 4, "hybrid-s": 4, "dense-135m": 2, "tiny": 8}
 LORA_RANK = 16
 MATMUL_PROBE = """
-import timeit, torch
-a = torch.rand(1024, 1024)
-print(min(timeit.repeat(lambda: a @ a, number=1, repeat=50)))
+import sys, timeit, torch
+a = torch.rand(1024, 1024, dtype=getattr(torch, sys.argv[1]))
+print(min(timeit.repeat(lambda: a @ a, number=1, repeat=20)))
 """
 
 
-def faster_blas(python: str, library: str) -> str | None:
-    """The library, if PyTorch multiplies faster with it than with its own."""
-    own, other = (
-        float(subprocess.check_output([python, "-c", MATMUL_PROBE], env=os.environ | preload))
-        for preload in ({}, {"LD_PRELOAD": library})
-    )
-    print(f"PyTorch's matmul is {own / other:.2f}x as fast with {Path(library).name}")
-    return library if other < own else None
+def matmul_seconds(python: str, dtype: str, library: str | None = None) -> float:
+    environment = os.environ | ({"LD_PRELOAD": library} if library else {})
+    return float(subprocess.check_output([python, "-c", MATMUL_PROBE, dtype], env=environment))
+
+
+def tune_peer(arguments: argparse.Namespace) -> None:
+    """Keeps `peer_blas` and sets `peer_bfloat16` if PyTorch multiplies faster with them."""
+    fastest = matmul_seconds(arguments.peer_python, "float32")
+    if library := arguments.peer_blas:
+        other = matmul_seconds(arguments.peer_python, "float32", library)
+        print(f"PyTorch's matmul is {fastest / other:.2f}x as fast with {Path(library).name}")
+        arguments.peer_blas = library if other < fastest else None
+        fastest = min(fastest, other)
+    narrow = matmul_seconds(arguments.peer_python, "bfloat16")
+    print(f"PyTorch's matmul is {fastest / narrow:.2f}x as fast in bfloat16")
+    arguments.peer_bfloat16 = narrow < fastest
 
 
 def peer(arguments: argparse.Namespace, shape: str, *more: object) -> Command:
@@ -74,14 +82,17 @@ def compare(shape: str, steps: int, sides: dict[str, Command]) -> dict[str, str]
 
 def compare_with_trl(shapes: list[str], arguments: argparse.Namespace) -> None:
     print("The median step after the first")
-    if arguments.peer_blas:
-        arguments.peer_blas = faster_blas(arguments.peer_python, arguments.peer_blas)
+    tune_peer(arguments)
     harness.table(["Model", "Trainer", "Step", "Speed", "Peak memory", "Of TRL's"])
+    # For each of TRL's types, those of ours that race it.
+    races = {"float32": ["float32", "bfloat16"]}
+    if arguments.peer_bfloat16:
+        races = {"float32": ["float32"], "bfloat16": ["bfloat16"]}
     for shape in shapes:
-        sides = {"TRL": peer(arguments, shape)}
-        for dtype in ("float32", "bfloat16"):
-            sides[f"zerodrift, {dtype}"] = ours(arguments, shape, dtype=dtype)
-        versions = compare(shape, arguments.steps, sides)
+        for theirs, own in races.items():
+            sides = {f"TRL, {theirs}": peer(arguments, shape, "--dtype", theirs)}
+            sides |= {f"zerodrift, {one}": ours(arguments, shape, dtype=one) for one in own}
+            versions = compare(shape, arguments.steps, sides)
         if shape == "dense-135m" and not arguments.no_lora:
             sides = {
                 f"TRL with PEFT, rank {LORA_RANK}": peer(arguments, shape, "--lora-r", LORA_RANK),

@@ -31,6 +31,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=3)
     divisors = [size for size in range(1, COMPLETIONS + 1) if COMPLETIONS % size == 0]
     parser.add_argument("--micro-batch", type=int, default=8, choices=divisors)
+    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     parser.add_argument("--lora-r", type=int, help="train LoRA of this rank on all linear layers")
     parser.add_argument("--blas", help="a BLAS library to use in place of PyTorch's own")
     parser.add_argument("--sgemm-only", action="store_true", help="use it for no batched product")
@@ -62,7 +63,7 @@ def trl_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     config = json.loads((Path(arguments.model) / "config.json").read_text())
     experts = {"experts_implementation": "grouped_mm"} if "moe" in config["model_type"] else {}
     return {
-        "model_init_kwargs": {"dtype": "float32", **experts},
+        "model_init_kwargs": {"dtype": arguments.dtype, **experts},
         "use_cpu": True,
         "bf16": False,
         "gradient_checkpointing": False,
