@@ -23,6 +23,7 @@ PEER_MICRO_BATCH = {
 }
 PEER_SFT_MICRO_BATCH = {"moe-s": 4, "hybrid-s": 4, "dense-135m": 2, "tiny": 8}
 LORA_RANK = 16
+DTYPES = ("float32", "bfloat16")
 MATMUL_PROBE = """
 import sys, timeit, torch
 a = torch.rand(1024, 1024, dtype=getattr(torch, sys.argv[1]))
@@ -80,23 +81,35 @@ def compare(shape: str, steps: int, sides: dict[str, Command]) -> dict[str, str]
     return dict(results[0].steps[0]["versions"])
 
 
+def fastest_peer(arguments: argparse.Namespace, shape: str) -> dict[str, Command]:
+    """TRL in the faster of its types, by name. Four sides would not fit in memory at once."""
+    peers = {f"TRL, {dtype}": peer(arguments, shape, "--dtype", dtype) for dtype in DTYPES}
+    wide, narrow = peers
+    if not arguments.peer_bfloat16:
+        return {wide: peers[wide]}
+    in_float32, in_bfloat16 = harness.race(arguments.steps, list(peers.values()))
+    gain = in_bfloat16.speedup(in_float32)
+    harness.row(shape, wide if gain > 1 else narrow, "", f"{min(gain, 1 / gain):.2f}x", "", "")
+    faster = narrow if gain > 1 else wide
+    return {faster: peers[faster]}
+
+
 def compare_with_trl(shapes: list[str], arguments: argparse.Namespace) -> None:
     print("The median step after the first")
     tune_peer(arguments)
     harness.table(["Model", "Trainer", "Step", "Speed", "Peak memory", "Of TRL's"])
-    # For each of TRL's types, those of ours that race it.
-    races = {"float32": ["float32", "bfloat16"]}
-    if arguments.peer_bfloat16:
-        races = {"float32": ["float32"], "bfloat16": ["bfloat16"]}
     for shape in shapes:
-        for theirs, own in races.items():
-            sides = {f"TRL, {theirs}": peer(arguments, shape, "--dtype", theirs)}
-            sides |= {f"zerodrift, {one}": ours(arguments, shape, dtype=one) for one in own}
-            versions = compare(shape, arguments.steps, sides)
+        sides = fastest_peer(arguments, shape)
+        sides |= {f"zerodrift, {dtype}": ours(arguments, shape, dtype=dtype) for dtype in DTYPES}
+        versions = compare(shape, arguments.steps, sides)
         if shape == "dense-135m" and not arguments.no_lora:
             sides = {
-                f"TRL with PEFT, rank {LORA_RANK}": peer(arguments, shape, "--lora-r", LORA_RANK),
-                f"zerodrift, LoRA rank {LORA_RANK}": ours(arguments, shape, lora_r=LORA_RANK),
+                f"TRL with PEFT, float32, rank {LORA_RANK}": peer(
+                    arguments, shape, "--lora-r", LORA_RANK
+                ),
+                f"zerodrift, float32, LoRA rank {LORA_RANK}": ours(
+                    arguments, shape, lora_r=LORA_RANK
+                ),
             }
             compare(shape, arguments.steps, sides)
     print("\n" + ", ".join(f"{name} {number}" for name, number in versions.items()))

@@ -60,9 +60,10 @@ void append_terms(const Pass& pass, const Linear& linear, const Tensor& x, const
   }
 }
 
-// With `shared`, the outputs' gradients stay in their slots, for the step that made the outputs.
+// `keep_gradients` leaves the outputs' gradients in their slots, for an earlier op that wrote the
+// same outputs.
 void record_backward(const Pass& pass, const Var& x, std::span<const Linear> linears,
-                     std::span<const Var> outputs, bool shared) {
+                     std::span<const Var> outputs, bool keep_gradients) {
   if (pass.tape == nullptr) return;
   std::vector<GradientSlot> slots;
   for (const Var& output : outputs) slots.push_back(output.gradient);
@@ -70,14 +71,15 @@ void record_backward(const Pass& pass, const Var& x, std::span<const Linear> lin
   const bool trained = std::any_of(linears.begin(), linears.end(), [&](const Linear& one) {
     return pass.gradients->trains(one.weight);
   });
-  pass.tape->record([pass, slots, shared, rows = x.value.rows(), cols = x.value.cols(),
+  pass.tape->record([pass, slots, keep_gradients, rows = x.value.rows(), cols = x.value.cols(),
                      saved_x = trained ? pass.save_or_recompute(x) : nullptr, dx_slot = x.gradient,
                      linears = std::vector(linears.begin(), linears.end())] {
     const Tensor input = saved_x ? saved_x() : Tensor();
     Tensor dx = pass.device.empty(rows, cols);
     std::vector<GradientTerm> terms;
     for (size_t i = 0; i < linears.size(); ++i) {
-      const Tensor dy = shared ? *slots[i] : Pass::take(slots[i]);
+      ZD_CHECK(slots[i] && *slots[i]);
+      const Tensor dy = keep_gradients ? *slots[i] : Pass::take(slots[i]);
       std::vector<Product> backward;
       append_products(pass, linears[i], dx, dy, backward);
       pass.device.linear_backward(backward, i > 0);

@@ -103,7 +103,7 @@ MemoryPlan Planner::start(const Workload& work, int64_t least_scratch) const {
             .on_gpu = true};
   }
   // A thread holds the largest of: matmul blocks, a row of weights and ranks over the vocabulary,
-  // and a few rows of attention scores.
+  // and a few rows of attention scores. Beside them it has under 1 MiB of narrowed operands.
   const int64_t length = work.prompt_length + work.completion_length;
   const int64_t scratch = 2 * kMiB + 16 * model_.spec().vocabulary + kScoreRows * kFloat * length;
   return {.parts = {{"allowance", process_bytes_},

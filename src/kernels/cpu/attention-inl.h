@@ -96,10 +96,9 @@ HWY_INLINE void dot_with_page(Arithmetic arithmetic, View<float> left, int64_t r
 // Scores of some queries by BF16 dot products, for the pages where both sides are moderate.
 class DotScores {
  public:
-  // `rows` may be 0, to use no dot products.
-  DotScores(View<float> q, int64_t rows, int64_t width, Scratch& scratch)
+  DotScores(bool allowed, View<float> q, int64_t rows, int64_t width, Scratch& scratch)
       : rows_(rows), words_(width / 2) {
-    if (rows == 0 || width % 2 != 0) return;
+    if (!allowed || width % 2 != 0) return;
     const int64_t stride = round_up(words_, kLanes);
     keys_ = scratch.narrowed.floats(words_ * kPageSize + rows * stride);
     q_ = {keys_ + words_ * kPageSize, stride};
@@ -160,7 +159,7 @@ HWY_INLINE void softmax_row(float* scores, int64_t base, Range visible, float sc
 
 template <class T>
 void attend_rows(const Stack& stack, Range rows, Precision precision, Arithmetic arithmetic,
-                 bool dots, Scratch& scratch) {
+                 bool dots_allowed, Scratch& scratch) {
   const Attention& attention = stack.attention;
   const Range visible = stack.visible(rows);
   const Range pages = pages_of(visible);
@@ -188,7 +187,8 @@ void attend_rows(const Stack& stack, Range rows, Precision precision, Arithmetic
 
   stack.gather(attention.q, rows, q);
   prefetch_rows(stack.keys<T>(pages.begin), stack.width, kPageSize);
-  const DotScores by_dots(q, dots && rows.size() > kTileRows ? rows.size() : 0, stack.width,
+  // Pairing a page's keys pays only if several tiles read them.
+  const DotScores by_dots(dots_allowed && rows.size() > kTileRows, q, rows.size(), stack.width,
                           scratch);
   for (int64_t page = pages.begin; page < pages.end; ++page) {
     const View<float> out = scores.at(0, page * kPageSize - base);
@@ -263,7 +263,7 @@ void CpuDevice::attend(const Attention& attention, Precision precision) {
               const Stack stack{attention, attention.tiles[task % tiles], task / tiles};
               for (int64_t i = 0; i * kScoreRows < stack.size(); ++i) {
                 attend_piece(stack, piece(i, kScoreRows, stack.size()), precision, arithmetic(),
-                             dots(attention.cache), scratch);
+                             allows_dots(attention.cache), scratch);
               }
             });
 }

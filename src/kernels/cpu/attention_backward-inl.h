@@ -5,11 +5,11 @@ template <class T>
 class AttentionBackward {
  public:
   AttentionBackward(const Attention& attention, const AttentionGradients& grads,
-                    Arithmetic arithmetic, bool dots, Scratch& scratch)
+                    Arithmetic arithmetic, bool dots_allowed, Scratch& scratch)
       : attention_(attention),
         grads_(grads),
         arithmetic_(arithmetic),
-        dots_(dots),
+        dots_allowed_(dots_allowed),
         scratch_(scratch),
         width_(attention.cache.shape.head_dim),
         padded_(round_up(width_, kLanes)) {
@@ -35,7 +35,7 @@ class AttentionBackward {
         keys = keys.within({task.spans.front().positions.begin, task.spans.back().positions.end});
       if (keys.empty()) continue;
       load_queries(stack);
-      const DotScores by_dots(q_, dots_ ? stack.size() : 0, width_, scratch_);
+      const DotScores by_dots(dots_allowed_, q_, stack.size(), width_, scratch_);
       if (task.queries) std::fill_n(dq_.data, stack.size() * padded_, 0.0F);
       auto span = std::ranges::partition_point(
           task.spans, [&](const KeySpan& one) { return one.positions.end <= keys.begin; });
@@ -134,7 +134,7 @@ class AttentionBackward {
   const Attention& attention_;
   const AttentionGradients& grads_;
   Arithmetic arithmetic_;
-  bool dots_;
+  bool dots_allowed_;
   Scratch& scratch_;
   int64_t width_;
   int64_t padded_;
@@ -157,7 +157,8 @@ void CpuDevice::attend_backward(const Attention& attention, const AttentionGradi
   for_tasks(std::ssize(tasks) * kv_heads, 4 * attention_work(attention),
             [&](int64_t index, Scratch& scratch) {
               with_element(attention.cache.pages.dtype(), [&]<class T>(T) {
-                AttentionBackward<T>(attention, grads, arithmetic(), dots(attention.cache), scratch)
+                AttentionBackward<T>(attention, grads, arithmetic(), allows_dots(attention.cache),
+                                     scratch)
                     .run(tasks[index / kv_heads], index % kv_heads);
               });
             });

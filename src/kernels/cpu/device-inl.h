@@ -90,12 +90,12 @@ class CpuDevice : public HostDevice {
   }
 
   // Whether products with weights of this format may be BF16 dot products.
-  bool dots(WeightFormat format) const {
+  bool allows_dots(WeightFormat format) const {
     return uses_dot_product_ && format == WeightFormat::kBfloat16 && !uses_tensor_cores();
   }
 
-  bool dots(const KvCache& cache) const {
-    return cache.pages.dtype() == DType::kBfloat16 && dots(WeightFormat::kBfloat16);
+  bool allows_dots(const KvCache& cache) const {
+    return cache.pages.dtype() == DType::kBfloat16 && allows_dots(WeightFormat::kBfloat16);
   }
 
   bool uses_dot_product_;

@@ -3,7 +3,10 @@
 // In each lane it is two FMAs, rounded to nearest, that take denormals as 0 and flush them to 0.
 // So it is used only on *moderate* operands: BF16 values that are 0, or in [2^-56, 2^56) by size.
 // Each of those is a multiple of 2^-63, so every product and every sum in a chain is a multiple of
-// 2^-126 and cannot be denormal. Nor can 256 such products overflow.
+// 2^-126 and cannot be denormal. It would take 2^16 such products to overflow.
+//
+// A chain of odd length is padded with a product of +0. That changes no sum but -0, and a chain
+// that starts at +0 and never underflows cannot reach -0.
 
 constexpr bool kHasDotProduct = HWY_TARGET == HWY_AVX3;
 constexpr const char* kDotProductName = "cpu:avx512bf16";
@@ -13,11 +16,6 @@ struct ModeratePair : WeightPair {};
 
 // A vector of pairs passes for one of floats, as it is only moved.
 HWY_INLINE Vec load(const ModeratePair* from) { return load(reinterpret_cast<const float*>(from)); }
-
-// Swaps the halves of each word, between the order of memory and that of a WeightPair.
-HWY_INLINE Vec swap_halves(Vec pairs) {
-  return hn::BitCast(kFloats, hn::RotateRight<16>(hn::BitCast(kWords, pairs)));
-}
 
 // The instructions are in assembly so that the rest of the target runs on CPUs that lack them.
 #if HWY_TARGET == HWY_AVX3
@@ -34,8 +32,8 @@ HWY_INLINE Vec round_to_pairs(Vec first, Vec second) {
   return pairs;
 }
 
-// Both lanes of each 64 bits get its lower or upper word, the first lane without `bits` low bits.
-// What enters at the top is of no use.
+// Copies every other word, and shifts one copy: {a, b, c, d} becomes {a >> bits, a, c >> bits, c},
+// or with `upper`, {b >> bits, b, d >> bits, d}. The bits that enter at the top are of no use.
 HWY_INLINE Vec spread_word(Vec words, bool upper, int bits) {
   const uint64_t offsets =
       0x18100800'18100800 + 0x01010101ULL * bits + (upper ? 0x20202020'20202020 : 0);
@@ -46,19 +44,24 @@ HWY_INLINE Vec spread_word(Vec words, bool upper, int bits) {
   return spread;
 }
 
-// Whether this CPU's instruction is what the proof above takes it for.
+// Whether this CPU's instruction is what the proof above takes it for. The trials include
+// zeros of both signs and sums that cancel.
 bool dot_product_is_two_fmas() {
   constexpr int64_t kTrials = 64;
   const StandardFloatMode mode;
   std::vector<float> values(5 * kLanes * kTrials);
   Random(0, Purpose::kInitialisation).normal(0, 0, 1, values);
-  for (const float* next = values.data(); next != values.data() + values.size();
-       next += 5 * kLanes) {
-    const auto factor = [&](int64_t i) { return round_bfloat16(load(next + i * kLanes)); };
-    const auto pair = [&](int64_t i) { return hn::Or(factor(i), swap_halves(factor(i + 1))); };
-    const Vec sum = load(next + 4 * kLanes);
-    const Vec expected = fma(factor(1), factor(3), fma(factor(0), factor(2), sum));
-    if (!hn::AllTrue(kFloats, dot_pairs(pair(0), pair(2), sum) == expected)) return false;
+  for (float& value : std::span(values).first(values.size() / 2)) value = std::round(value);
+  const auto bits = [](Vec x) { return hn::BitCast(kWords, x); };
+  const auto same = [&](Vec a, Vec b) { return hn::AllTrue(kWords, bits(a) == bits(b)); };
+  const auto pair = [&](Vec even, Vec odd) {
+    return hn::BitCast(kFloats, hn::Or(bits(even), hn::ShiftRight<16>(bits(odd))));
+  };
+  for (int64_t trial = 0; trial < kTrials; ++trial) {
+    const auto drawn = [&](int64_t i) { return load(&values[(5 * trial + i) * kLanes]); };
+    const auto factor = [&](int64_t i) { return round_bfloat16(drawn(i)); };
+    const Vec dot = dot_pairs(pair(factor(0), factor(1)), pair(factor(2), factor(3)), drawn(4));
+    if (!same(dot, fma(factor(1), factor(3), fma(factor(0), factor(2), drawn(4))))) return false;
   }
   return true;
 }
@@ -86,8 +89,9 @@ class ModerateCheck {
   HWY_INLINE bool passed() const {
     constexpr uint16_t kLeast = (127 - 56) << 7;
     constexpr uint16_t kBeyond = (127 + 56) << 7;
-    return hn::AllFalse(kPairs, hn::Or(below_least_<hn::Set(kPairs, kLeast - 1), most_> hn::Set(
-                                    kPairs, kBeyond - 1)));
+    const auto too_small = hn::Lt(below_least_, hn::Set(kPairs, kLeast - 1));
+    const auto too_large = hn::Gt(most_, hn::Set(kPairs, kBeyond - 1));
+    return hn::AllFalse(kPairs, hn::Or(too_small, too_large));
   }
 
  private:
@@ -102,43 +106,35 @@ bool are_moderate(const float* pairs, int64_t count) {
   return check.passed();
 }
 
-// Writes a row of values as pairs, padded with zeros to whole vectors. Returns whether they are
-// moderate; if not, what it wrote is of no use.
-HWY_INLINE bool narrow_row(const float* from, int64_t size, float* to) {
-  ModerateCheck check;
-  auto bits = hn::Zero(kWords);
-  const auto narrow = [&](Vec first, Vec second) {
-    bits = hn::Or3(bits, hn::BitCast(kWords, first), hn::BitCast(kWords, second));
-    const Vec pairs = hn::BitCast(
-        kFloats, hn::ConcatOdd(kPairs, hn::BitCast(kPairs, second), hn::BitCast(kPairs, first)));
-    check.add(pairs);
-    store(swap_halves(pairs), std::exchange(to, to + kLanes));
-  };
-  int64_t i = 0;
-  for (; i + 2 * kLanes <= size; i += 2 * kLanes) narrow(load(from + i), load(from + i + kLanes));
-  if (const int64_t rest = size - i; rest > 0) {
-    narrow(load(from + i, std::min(rest, kLanes)),
-           rest > kLanes ? load(from + i + kLanes, rest - kLanes) : zero());
-  }
-  return check.passed() && hn::AllTrue(kWords, hn::ShiftLeft<16>(bits) == hn::Zero(kWords));
+// Whether the lower half of every lane is 0.
+HWY_INLINE bool is_bfloat16(Vec x) {
+  return hn::AllTrue(kWords, hn::ShiftLeft<16>(hn::BitCast(kWords, x)) == hn::Zero(kWords));
 }
 
+// Whether x begins with BF16 values. A guess at whether narrowing it is worth a try.
+HWY_INLINE bool looks_rounded(const Tensor& x) {
+  return x.size() > 0 && is_bfloat16(load(x.data(), std::min(x.size(), kLanes)));
+}
+
+// Writes rows of values as pairs, padded with zeros to whole vectors. Returns whether they are
+// moderate; if not, what it wrote is of no use.
 HWY_NOINLINE HWY_FLATTEN bool narrow_rows(View<float> from, int64_t rows, int64_t cols,
                                           View<float> to) {
+  ModerateCheck check;
+  Vec bits = zero();
   for (int64_t r = 0; r < rows; ++r) {
-    if (!narrow_row(from.row(r), cols, to.row(r))) return false;
+    map_two_vectors(from.row(r), cols, to.row(r), [&](Vec first, Vec second) {
+      bits = hn::Or(bits, hn::Or(first, second));
+      const Vec pairs = to_pairs(first, second);
+      check.add(pairs);
+      return pairs;
+    });
   }
-  return true;
+  return check.passed() && is_bfloat16(bits);
 }
 
-// Whether a row begins with BF16 values. A guess at whether narrowing it is worth a try.
-HWY_INLINE bool looks_rounded(const float* row, int64_t size) {
-  const auto bits = hn::BitCast(kWords, load(row, std::min(size, kLanes)));
-  return hn::AllTrue(kWords, hn::ShiftLeft<16>(bits) == hn::Zero(kWords));
-}
-
-// The left operand of dot products. Neighbouring blocks of a task mostly have the same one, so the
-// last is kept.
+// The left operand of dot products. It keeps the last one, which serves a task's next block too if
+// that has the same rows and they fit at once.
 class NarrowedRows {
  public:
   // The most values that it takes at once. They stay in the L2 cache.

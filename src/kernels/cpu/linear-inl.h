@@ -96,11 +96,14 @@ void backward_block(const Product& p, const OutputBlock& block, bool onto, Arith
 void CpuDevice::linear(std::span<const Product> products, Precision precision) {
   std::vector<ProductSize> sizes;
   int64_t max_rows = 384;
+  const auto tries_dots = [&](const Product& p) {
+    return allows_dots(p.weight->format) && looks_rounded(p.x);
+  };
   for (const Product& p : products) {
     ZD_CHECK(!p.adds || (adds_products() && p.x.cols() <= kChainLength));
     sizes.push_back({p.x.rows(), p.y.cols(), p.x.cols(), p.x.data()});
-    // Fewer rows, if all their inputs can then be narrowed at once.
-    if (dots(p.weight->format) && max_rows * p.x.cols() > NarrowedRows::kCapacity) max_rows = 192;
+    // Half the rows leave room to narrow twice as many of their inputs at once.
+    if (tries_dots(p) && max_rows * p.x.cols() > NarrowedRows::kCapacity) max_rows = 192;
   }
   const BlockPlan plan(sizes, {max_rows, kTileRows, kTileCols, pool_.threads()});
   pool_.run(plan.tasks(), [&](int64_t task, int thread) {
@@ -114,11 +117,10 @@ void CpuDevice::linear(std::span<const Product> products, Precision precision) {
       }
       const Product& p = products[block.product];
       const Arithmetic rule = arithmetic(p.weight->format);
-      const bool narrow = p.weight->coding || p.weight->format == WeightFormat::kBfloat16;
+      const bool compact = p.weight->coding || p.weight->format == WeightFormat::kBfloat16;
       const bool thin = block.rows.size() <= kThinRows && rule == Arithmetic::kPortable;
-      const bool by_dots =
-          dots(p.weight->format) && looks_rounded(p.x.row(block.rows.begin), p.x.cols());
-      if (by_dots || (thin && narrow)) {
+      const bool by_dots = tries_dots(p);
+      if (by_dots || (thin && compact)) {
         StreamedProduct(p, block, upcoming, precision, scratch).run(by_dots ? &narrowed : nullptr);
       } else {
         forward_widened(p, block, upcoming, precision, rule, scratch);

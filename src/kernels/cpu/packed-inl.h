@@ -52,17 +52,10 @@ void pack_pairs(View<float> from, int64_t outputs, int64_t inputs, View<float> p
   const View<float> pairs{scratch.floats(kTileCols * kStretch / 2), kStretch / 2};
   for (int64_t first = 0; first < inputs; first += kStretch) {
     const int64_t count = std::min(kStretch, inputs - first);
-    asm("" ::: "memory");  // here and below, since the same memory is used as two types
     for (int64_t r = 0; r < outputs; ++r) {
-      auto* halves = reinterpret_cast<uint16_t*>(pairs.row(r));
-      copy_floats(from.row(r) + first, count, halves);
-      if (count % 2 != 0) halves[count] = 0;
-    }
-    asm("" ::: "memory");
-    for (int64_t r = 0; r < outputs; ++r) {
-      for (int64_t i = 0; 2 * i < count; i += kLanes) {
-        store(swap_halves(load(pairs.row(r) + i)), pairs.row(r) + i);
-      }
+      map_two_vectors(from.row(r) + first, count, pairs.row(r), [](Vec low, Vec high) {
+        return to_pairs(round_bfloat16(low), round_bfloat16(high));
+      });
     }
     transpose(pairs, outputs, ceil_div(count, 2), panel.at(first / 2, 0));
   }
@@ -70,7 +63,8 @@ void pack_pairs(View<float> from, int64_t outputs, int64_t inputs, View<float> p
 
 int64_t CpuDevice::packed_bytes(int64_t outputs, int64_t inputs, WeightFormat format) const {
   const int64_t words = format == WeightFormat::kFloat32 ? inputs : ceil_div(inputs, 2);
-  return round_up(outputs, kLanes) * words * 4 + (dots(format) ? ceil_div(outputs, kTileCols) : 0);
+  return round_up(outputs, kLanes) * words * 4 +
+         (allows_dots(format) ? ceil_div(outputs, kTileCols) : 0);
 }
 
 void CpuDevice::pack(std::span<const Packing> packings) {
@@ -85,7 +79,7 @@ void CpuDevice::pack(std::span<const Packing> packings) {
       target.format == WeightFormat::kFloat32
           ? transpose(view(source).at(n, 0), outputs, target.inputs, panel)
           : pack_pairs(view(source).at(n, 0), outputs, target.inputs, panel, scratch);
-      if (dots(target.format)) {
+      if (allows_dots(target.format)) {
         moderate_flag(target, first_row + n) =
             are_moderate(panel.data, panel.stride * ceil_div(target.inputs, 2));
       }

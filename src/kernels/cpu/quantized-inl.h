@@ -105,8 +105,9 @@ class QuantizedPanel {
   // The same as pairs of BF16 weights: emit(the first input, v, pairs). A vector has its even
   // outputs and then its odd ones, which interleave_halves() undoes.
   template <int64_t kVectors, class Emit>
-  HWY_INLINE void narrow(Range inputs, int64_t column, const Emit& emit) const {
-    // Rounding pairs neighbouring lanes. So an output takes two, of which one is a code ahead.
+  HWY_INLINE void pair_up(Range inputs, int64_t column, const Emit& emit) const {
+    // round_to_pairs() joins neighbouring lanes, so an output is decoded in two of them: the first
+    // holds its weight for input i + 1, and the second that for input i.
     const auto cell = [&](int64_t k, bool second, int64_t v, auto codes, Vec scale) {
       Vec even[kCellInputs];
       decode_cell<kBook>(spread_word(codes, false, Coding{kBook}.bits()), second,
@@ -158,7 +159,9 @@ class QuantizedPanel {
       do {
         unrolled<2, kVectors>([&](int64_t cell, int64_t v) {
           const float* own = words + cell * kCellInputs / kPerWord * words_.stride + v * kLanes;
-          if (cell == 0 || kPerWord == kCellInputs) __builtin_prefetch(own + kWordsAhead);
+          if ((cell == 0 || kPerWord == kCellInputs) && v * kLanes % kLineFloats == 0) {
+            __builtin_prefetch(own + kWordsAhead, 0, 2);
+          }
           body(k + cell * kCellInputs, cell == 1, v, load(own), scales[v]);
         });
         words += 2 * kCellInputs / kPerWord * words_.stride;
@@ -180,7 +183,7 @@ class QuantizedPanel {
   View<const Scale> scales_;
 };
 
-// Calls body(panel) with the one that begins at `output`. With kAsPairs, it is for narrow().
+// Calls body(panel) with the one that begins at `output`. With kAsPairs, it is for pair_up().
 template <bool kAsPairs = false, class Body>
 HWY_INLINE void with_quantized_panel(const Packed& matrix, int64_t output, const Body& body) {
   const bool rounds = !kAsPairs && matrix.format == WeightFormat::kBfloat16;
@@ -211,7 +214,8 @@ HWY_NOINLINE HWY_FLATTEN View<const float> dequantize_panel(const Packed& matrix
   return {wide.data, wide.stride};
 }
 
-// The same as pairs, for a BF16 matrix. Absent unless they are moderate.
+// The same as pairs, for a BF16 matrix. Absent unless they are moderate. It is a template so that
+// only a target with dot products compiles it.
 template <class Pair = ModeratePair>
 HWY_NOINLINE HWY_FLATTEN View<const Pair> dequantize_to_pairs(const Packed& matrix, int64_t output,
                                                               Range inputs, float* to) {
@@ -220,7 +224,7 @@ HWY_NOINLINE HWY_FLATTEN View<const Pair> dequantize_to_pairs(const Packed& matr
     if (!panel.is_moderate(inputs)) return;
     pairs = {reinterpret_cast<const Pair*>(to), panel.width()};
     for (int64_t c = 0; c < panel.width(); c += kLanes) {
-      panel.template narrow<1>(inputs, c, [&](int64_t k, int64_t, Vec weights) {
+      panel.template pair_up<1>(inputs, c, [&](int64_t k, int64_t, Vec weights) {
         store(interleave_halves(weights), to + ((k - inputs.begin) >> 1) * panel.width() + c);
       });
     }
@@ -244,7 +248,7 @@ HWY_NOINLINE HWY_FLATTEN bool quantized_row_product(const Product& p, const floa
       unrolled<1, kTileVectors>([&](int64_t, int64_t v) { chains[v] = zero(); });
       const Range chain{first, std::min(inputs, first + kChainLength)};
       if constexpr (kAsPairs) {
-        panel.template narrow<kTileVectors>(chain, 0, [&](int64_t k, int64_t v, Vec weights) {
+        panel.template pair_up<kTileVectors>(chain, 0, [&](int64_t k, int64_t v, Vec weights) {
           chains[v] = dot_pairs(all(x[k >> 1]), weights, chains[v]);
         });
         done = panel.is_moderate(chain);

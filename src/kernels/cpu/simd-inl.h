@@ -71,6 +71,25 @@ HWY_INLINE void store(Vec x, T* to, int64_t count) {
   std::memcpy(to, lanes.data(), count * sizeof(T));
 }
 
+// The upper halves of two vectors' worth of values, as one vector of WeightPairs.
+HWY_INLINE Vec to_pairs(Vec first, Vec second) {
+  const auto halves =
+      hn::ConcatOdd(kPairs, hn::BitCast(kPairs, second), hn::BitCast(kPairs, first));
+  return hn::BitCast(kFloats, hn::RotateRight<16>(hn::BitCast(kWords, halves)));
+}
+
+// Writes body(first, second) for each two vectors of `from`, which is padded with zeros.
+template <class Body>
+HWY_INLINE HWY_FLATTEN void map_two_vectors(const float* from, int64_t size, float* to,
+                                            const Body& body) {
+  for (; size >= 2 * kLanes; size -= 2 * kLanes, from += 2 * kLanes, to += kLanes) {
+    store(body(load(from), load(from + kLanes)), to);
+  }
+  if (size == 0) return;
+  const Vec second = size > kLanes ? load(from + kLanes, size - kLanes) : zero();
+  store(body(load(from, std::min(size, kLanes)), second), to);
+}
+
 // Calls body(i, count) on each vector's worth of `range`.
 template <class Body>
 HWY_INLINE HWY_FLATTEN void for_vectors(Range range, const Body& body) {

@@ -19,6 +19,8 @@ class StreamedProduct {
         precision_(precision),
         scratch_(scratch),
         strips_(ceil_div(block.rows.size(), kTileRows)),
+        least_height_(block.rows.size() / strips_),
+        taller_strips_(block.rows.size() % strips_),
         own_(Panels<const float>(weight_).bytes(block.cols)),
         then_(next.matrix != nullptr ? Panels<const float>(*next.matrix).bytes(next.outputs).data()
                                      : nullptr) {}
@@ -109,9 +111,8 @@ class StreamedProduct {
       read = reinterpret_cast<const std::byte*>(weights.data) - own_.data();
       tile.ahead_step = ceil_div(weights.stride * int64_t{sizeof(B)}, strips_);
     }
-    const auto [least_height, taller] = std::div(block_.rows.size(), strips_);
     for (int64_t strip = 0, r = 0; strip < strips_; ++strip) {
-      const int64_t height = least_height + (strip < taller ? 1 : 0);
+      const int64_t height = least_height_ + (strip < taller_strips_ ? 1 : 0);
       tile.a = x.row(r);
       tile.out.data = y.row(r);
       tile.first.data = chain.begin > 0 ? tile.out.data : nullptr;
@@ -127,7 +128,10 @@ class StreamedProduct {
   const OutputBlock& block_;
   Precision precision_;
   Scratch& scratch_;
+  // The rows are cut into strips whose heights differ by at most 1.
   int64_t strips_;
+  int64_t least_height_;
+  int64_t taller_strips_;
   std::span<const std::byte> own_;
   const std::byte* then_;
   // The inputs in hand, which are all of them unless x is too large to narrow at once.

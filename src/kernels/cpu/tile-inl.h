@@ -111,12 +111,12 @@ HWY_NOINLINE HWY_FLATTEN void whole_tile(const Tile<B>& tile) {
 
   add(tile.first);
   add(tile.second);
-  // A loop, so that the code for rounding is there once.
-  for (View<float> base = tile.base;; add(std::exchange(base, {}))) {
+  // Round, and if there is a base, add it and round again. The loop keeps the code small.
+  for (int roundings = tile.base.data != nullptr ? 2 : 1; roundings > 0; --roundings) {
     if (tile.precision == Precision::kBfloat16) {
       each([&](Vec& sum, int64_t, int64_t) { sum = round_bfloat16(sum); });
     }
-    if (base.data == nullptr) break;
+    if (roundings == 2) add(tile.base);
   }
   each([&](Vec& sum, int64_t r, int64_t c) { store(sum, out.row(r) + c); });
 }

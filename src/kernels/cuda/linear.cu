@@ -130,6 +130,7 @@ __global__ void plan_experts_kernel(const GroupedJob* products, const ExpertWeig
 }  // namespace
 
 void CudaDevice::linear(std::span<const Product> products, Precision precision) {
+  for (const Product& p : products) ZD_CHECK(!p.adds);
   multiply(*this, products, {.precision = precision});
 }
 
@@ -142,6 +143,7 @@ void CudaDevice::grouped_linear(std::span<const GroupedProduct> products, const 
   const int64_t experts = offsets.size() - 1;
   std::vector<LinearMode> modes;
   for (const GroupedProduct& p : products) {
+    ZD_CHECK(!p.adds);
     for (const Packed* weight : p.weights) add_mode(modes, {.precision = precision}, weight);
   }
   for (const LinearMode& mode : modes) {

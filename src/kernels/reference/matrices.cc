@@ -79,6 +79,7 @@ void ReferenceDevice::lookup(const Packed& table, Indices rows, const Tensor& ou
 
 void ReferenceDevice::linear(std::span<const Product> products, Precision precision) {
   for (const Product& p : products) {
+    ZD_CHECK(!p.adds);
     for (int64_t r = 0; r < p.x.rows(); ++r) {
       for (int64_t n = 0; n < p.weight->outputs; ++n) {
         const float sum = chains(

@@ -17,6 +17,7 @@ void weight_gradient(Trial& t);
 void extreme_products(Trial& t);
 void added_products(Trial& t);
 void shared_inputs(Trial& t);
+void edge_terms(Trial& t);
 void denormal_sums(Trial& t);
 void leaves(Trial& t);
 void adamw(Trial& t);

@@ -43,7 +43,7 @@ Packed bfloat16_weight(Trial& t, const std::vector<float>& values, int64_t input
 // anywhere may be unfit for a dot product.
 void shared_inputs(Trial& t) {
   const auto [rows, inputs] =
-      t.cycle<std::pair<int64_t, int64_t>>({{190, 2311}, {400, 37}, {8, 600}});
+      t.cycle<std::pair<int64_t, int64_t>>({{190, 2312}, {400, 40}, {8, 600}});
   std::vector<float> values = t.values(rows * inputs);
   if (t.variant % 2 != 0) values[t.dice.between(0, rows * inputs - 1)] = 0x1.0001p0F;
   const std::array xs = {t.tensor(values, inputs), t.input(rows, inputs)};
@@ -54,8 +54,36 @@ void shared_inputs(Trial& t) {
     products.push_back({xs[outputs == 3 ? 1 : 0], &weights.back(), t.poisoned(rows, outputs),
                         t.input(1, outputs)});
   }
+  weights.push_back(t.quantized(66, inputs, {Codebook::kNf4, 8}, WeightFormat::kBfloat16));
+  products.push_back({xs[0], &weights.back(), t.poisoned(rows, 66)});
   t.device.linear(products, Precision::kFloat32);
   for (const Product& product : products) t.keep("y", product.y);
+}
+
+// Two terms of a chain of zeros, which are denormal, huge or not finite, or give a zero.
+void edge_terms(Trial& t) {
+  struct Terms {
+    std::pair<float, float> left, right;
+  };
+  constexpr float kBelowBound = 0x1.FEp55F;
+  const auto [left, right] = t.cycle<Terms>({{{0x1p-130F, 0x1p-131F}, {0x1p20F, 1}},
+                                             {{0x1p20F, 1}, {0x1p-130F, 0x1p-131F}},
+                                             {{kBelowBound, kBelowBound}, {kBelowBound, 1}},
+                                             {{0x1p64F, 0x1p64F}, {0x1p64F, -0x1p64F}},
+                                             {{INFINITY, 1}, {1, -INFINITY}},
+                                             {{1, 1}, {1, NAN}},
+                                             {{3, 5}, {-5, 3}},
+                                             {{-0.0F, 1}, {1, -0.0F}},
+                                             {{-0x1p-100F, -0.0F}, {0x1p-100F, 1}}});
+  const int64_t rows = t.dice.pick({1, 7});
+  const int64_t inputs = t.dice.pick({2, 3, 257});
+  const int64_t column = inputs - 2;
+  const Packed weight =
+      bfloat16_weight(t, rows_with(70, inputs, column, right.first, right.second), inputs);
+  const Product product{t.tensor(rows_with(rows, inputs, column, left.first, left.second), inputs),
+                        &weight, t.poisoned(rows, 70)};
+  t.device.linear({&product, 1}, Precision::kFloat32);
+  t.keep("y", product.y);
 }
 
 // Sums that are just normal or just denormal, because of either operand or of a scale.
@@ -65,8 +93,8 @@ void denormal_sums(Trial& t) {
   const auto [left, right] = t.cycle<std::pair<float, float>>({{0x1p-56F, 0x1p-56F},
                                                                {0x1p-57F, 0x1p-56F},
                                                                {0x1p-56F, 0x1p-57F},
-                                                               {0x1p-130F, 0x1p20F},
-                                                               {0x1p20F, 0x1p-130F}});
+                                                               {0x1p-100F, 0x1p-20F},
+                                                               {0x1p-20F, 0x1p-100F}});
   const int64_t rows = t.variant % 2 == 0 ? 1 : 7;
   const int64_t column = t.dice.between(0, kInputs - 2);
   const Tensor x = t.tensor(left_rows(rows, kInputs, column, left), kInputs);

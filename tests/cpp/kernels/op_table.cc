@@ -34,6 +34,7 @@ std::span<const OpCase> op_cases() {
       {"added_products", ops::added_products, 14},
       {"added_products_in_bfloat16", in_bfloat16<ops::added_products>, 14},
       {"shared_inputs", in_bfloat16<ops::shared_inputs>, 6},
+      {"edge_terms", ops::edge_terms, 36, false},
       {"denormal_sums", ops::denormal_sums, 10},
       {"add", ops::add, 20},
       {"copy_columns", ops::copy_columns, 6},

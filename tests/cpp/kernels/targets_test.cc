@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <cfenv>
 #include <fstream>
 #include <iterator>
 #include <set>
@@ -28,6 +29,36 @@ TEST(Targets, AreThoseThatTheMachineHasBestFirst) {
   if (words.contains("avx2") && words.contains("fma")) expected.push_back("cpu:avx2");
 #endif
   EXPECT_EQ(cpu_devices(), expected);
+}
+
+// Dot products give the bits of FMAs, but unlike them they raise no flag when they round.
+TEST(Targets, TakeDotProductsOfModerateOperandsOnly) {
+  if (cpu_devices().front() != "cpu:avx512bf16") GTEST_SKIP() << "this CPU has no dot product";
+  const auto uses_fmas = [](const std::string& kind, int64_t rows, Coding coding, float small) {
+    constexpr int64_t kSize = 64;
+    const std::shared_ptr<Device> device = make_device(kind, 1);
+    const Packed weight = device->empty_packed(kSize, kSize, WeightFormat::kBfloat16, coding);
+    if (coding) {
+      const QuantizedValues ones{coding, std::vector<uint8_t>(kSize * kSize / 2, 0xFF),
+                                 std::vector(kSize, 1.0F)};
+      device->pack_rows(ones, weight, {0, kSize});
+    } else {
+      device->pack_rows(std::vector(kSize * kSize, 1.0F), weight, {0, kSize});
+    }
+    std::vector<float> x(rows * kSize, 1);
+    x.back() = small;
+    const Product product{device->from_host(x, kSize), &weight, device->empty(rows, kSize)};
+    std::feclearexcept(FE_INEXACT);
+    device->linear({&product, 1}, Precision::kFloat32);
+    return std::fetestexcept(FE_INEXACT) != 0;
+  };
+  for (const Coding coding : {Coding{}, Coding{Codebook::kNf4, 64}}) {
+    for (const int64_t rows : {1, 8, 100}) {
+      EXPECT_FALSE(uses_fmas("cpu:avx512bf16", rows, coding, 0x1p-56F));
+      EXPECT_TRUE(uses_fmas("cpu:avx512bf16", rows, coding, 0x1p-57F));
+      EXPECT_TRUE(uses_fmas("cpu:avx512", rows, coding, 0x1p-56F));
+    }
+  }
 }
 
 TEST(Targets, CudaIsAGpuOrOneLineThatSaysWhyNot) {
