@@ -12,6 +12,7 @@ from mpi_jobs import MPIRUN, PLUGIN, mpirun, needs_mpi, run
 from runs import SMALL_RUN, VARIETY, command_line, logs, saved_steps
 
 import zerodrift
+from zerodrift import toy
 
 HERE = Path(__file__).parent
 
@@ -75,6 +76,19 @@ def test_the_command_saves_on_four_ranks_and_resumes_on_one_and_three(cli, flags
     (on_three,) = mpirun(3, words).records()
     assert on_one["weights_digest"] == on_three["weights_digest"] == expected["weights_digest"]
     assert portable_logs(one) == portable_logs(three) == portable_logs(whole)
+
+
+@needs_mpi
+@pytest.mark.parametrize("model_type", ["qwen3", "qwen3_moe"])
+def test_splitting_the_experts_of_a_dense_model_gets_a_notice(model_type, flags, tmp_path):
+    characters = "0123456789abcdefghijklmnopqrstuvwxyz=[] "
+    flags["model"] = toy.write_model(tmp_path / "model", characters, model_type=model_type)
+    finished = mpirun(
+        2, command_line("train", output_dir=tmp_path / "run", expert_parallel=2, **flags)
+    )
+    assert finished.status == 0, finished.err
+    notices = finished.err.count("expert_parallel is 2, but the model has no experts to split")
+    assert notices == (model_type == "qwen3")
 
 
 @needs_mpi

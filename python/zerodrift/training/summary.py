@@ -50,6 +50,12 @@ class Summary:
             f"memory   {_size(plan['peak_bytes'])} planned, of {_size(plan['limit_bytes'])}"
             + f", on the largest of {ranks} ranks" * (ranks > 1),
         ]
+        if not plan["expert_slices"]:
+            self._unshown += [
+                f"{option} is {options[option]}, but the model has no experts to split"
+                for option in ("expert_parallel", "sampler_expert_parallel")
+                if (options.get(option) or 1) > 1
+            ]
 
     def show(self) -> None:
         """Only the first call does."""
