@@ -66,31 +66,37 @@ def ours(arguments: argparse.Namespace, shape: str, **options: object) -> Comman
     return [*command, *["--sft"] * arguments.sft]
 
 
+def print_row(shape: str, side: str, result: harness.Result, against: harness.Result) -> None:
+    harness.row(
+        shape,
+        side,
+        f"{result.seconds:.2f} s",
+        f"{result.speedup(against):.2f}x",
+        f"{result.peak / GIB:.2f} GiB",
+        f"{result.peak / against.peak:.0%}",
+    )
+
+
 def compare(shape: str, steps: int, sides: dict[str, Command]) -> dict[str, str]:
     """Prints each side against the first, and returns the versions of that one's libraries."""
     results = harness.race(steps, list(sides.values()))
     for side, result in zip(sides, results, strict=True):
-        harness.row(
-            shape,
-            side,
-            f"{result.seconds:.2f} s",
-            f"{result.speedup(results[0]):.2f}x",
-            f"{result.peak / GIB:.2f} GiB",
-            f"{result.peak / results[0].peak:.0%}",
-        )
+        print_row(shape, side, result, results[0])
     return dict(results[0].steps[0]["versions"])
 
 
 def fastest_peer(arguments: argparse.Namespace, shape: str) -> dict[str, Command]:
-    """TRL in the faster of its types, by name. Four sides would not fit in memory at once."""
-    peers = {f"TRL, {dtype}": peer(arguments, shape, "--dtype", dtype) for dtype in DTYPES}
-    wide, narrow = peers
-    if not arguments.peer_bfloat16:
-        return {wide: peers[wide]}
-    in_float32, in_bfloat16 = harness.race(arguments.steps, list(peers.values()))
-    gain = in_bfloat16.speedup(in_float32)
-    harness.row(shape, wide if gain > 1 else narrow, "", f"{min(gain, 1 / gain):.2f}x", "", "")
-    faster = narrow if gain > 1 else wide
+    """Races TRL's two types, prints the slower one's row, and returns the faster by name.
+
+    They race apart from our two, since four processes would not fit in memory at once.
+    """
+    dtypes = DTYPES if arguments.peer_bfloat16 else DTYPES[:1]
+    peers = {f"TRL, {dtype}": peer(arguments, shape, "--dtype", dtype) for dtype in dtypes}
+    if len(peers) == 1:
+        return peers
+    results = dict(zip(peers, harness.race(arguments.steps, list(peers.values())), strict=True))
+    faster, slower = sorted(results, key=lambda side: results[side].seconds)
+    print_row(shape, slower, results[slower], results[faster])
     return {faster: peers[faster]}
 
 

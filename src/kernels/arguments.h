@@ -42,7 +42,8 @@ struct Product {
   const Packed* weight = nullptr;
   Tensor y;     // [rows, outputs]
   Tensor bias;  // [1, outputs], or absent
-  // The rounded product is added to y, and the sum rounded. See Device::adds_products().
+  // The rounded product is added to y, and the sum rounded. Forward only, and y must not overlap x.
+  // See Device::adds_products().
   bool adds = false;
 };
 

@@ -22,7 +22,7 @@ inline Var linear(const Pass& pass, const Var& x, const Linear& one, Precision p
   return linear(pass, x, std::span(&one, 1), precision).front();
 }
 
-// Adds each of those products to one of `y`, perhaps in place: nothing may have used them yet.
+// y[i] += linears[i](x), perhaps in place, so no op may have read or saved y[i] yet.
 void add_linear(const Pass& pass, const Var& x, std::span<const Linear> linears, std::span<Var> y);
 
 // Rows of an embedding. It records nothing: its gradient is taken once a whole pack's rows have

@@ -13,8 +13,8 @@ namespace zerodrift {
 // 256 x 256 floats of the right-hand operand stay in the L2 cache of every CPU we run on.
 inline constexpr int64_t kBlockColumns = 256;
 
-// Up to this many rows, a product reads its weights as they are stored. More widen them once, for
-// all.
+// Up to this many rows, a product reads its weights as they are stored. Without dot products, more
+// widen them once, for all.
 inline constexpr int64_t kThinRows = 48;
 
 struct ProductSize {

@@ -133,8 +133,8 @@ HWY_NOINLINE HWY_FLATTEN bool narrow_rows(View<float> from, int64_t rows, int64_
   return check.passed() && is_bfloat16(bits);
 }
 
-// The left operand of dot products. It keeps the last one, which serves a task's next block too if
-// that has the same rows and they fit at once.
+// The left operand of dot products. It caches the last conversion, which a task's next block reuses
+// if it reads the same rows and inputs.
 class NarrowedRows {
  public:
   // The most values that it takes at once. They stay in the L2 cache.

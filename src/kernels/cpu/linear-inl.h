@@ -102,7 +102,7 @@ void CpuDevice::linear(std::span<const Product> products, Precision precision) {
   for (const Product& p : products) {
     ZD_CHECK(!p.adds || (adds_products() && p.x.cols() <= kChainLength));
     sizes.push_back({p.x.rows(), p.y.cols(), p.x.cols(), p.x.data()});
-    // Half the rows leave room to narrow twice as many of their inputs at once.
+    // Wide inputs get shorter blocks, so that more of each row fits in NarrowedRows.
     if (tries_dots(p) && max_rows * p.x.cols() > NarrowedRows::kCapacity) max_rows = 192;
   }
   const BlockPlan plan(sizes, {max_rows, kTileRows, kTileCols, pool_.threads()});

@@ -102,8 +102,8 @@ class QuantizedPanel {
     for_cells<kVectors>(inputs, column, cell);
   }
 
-  // The same as pairs of BF16 weights: emit(the first input, v, pairs). A vector has its even
-  // outputs and then its odd ones, which interleave_halves() undoes.
+  // Like widen(), but gives pairs of BF16 weights: emit(the first input, v, pairs). A vector has
+  // its even outputs and then its odd ones, which interleave_halves() undoes.
   template <int64_t kVectors, class Emit>
   HWY_INLINE void pair_up(Range inputs, int64_t column, const Emit& emit) const {
     // round_to_pairs() joins neighbouring lanes, so an output is decoded in two of them: the first
@@ -214,8 +214,8 @@ HWY_NOINLINE HWY_FLATTEN View<const float> dequantize_panel(const Packed& matrix
   return {wide.data, wide.stride};
 }
 
-// The same as pairs, for a BF16 matrix. Absent unless they are moderate. It is a template so that
-// only a target with dot products compiles it.
+// Like dequantize_panel(), but gives pairs of BF16 weights, or nothing unless they are moderate.
+// It is a template so that only a target with dot products compiles it.
 template <class Pair = ModeratePair>
 HWY_NOINLINE HWY_FLATTEN View<const Pair> dequantize_to_pairs(const Packed& matrix, int64_t output,
                                                               Range inputs, float* to) {

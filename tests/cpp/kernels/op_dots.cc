@@ -60,7 +60,7 @@ void shared_inputs(Trial& t) {
   for (const Product& product : products) t.keep("y", product.y);
 }
 
-// Two terms of a chain of zeros, which are denormal, huge or not finite, or give a zero.
+// Rows of zeros that end in two edge values: denormal, huge, not finite, or with a sum of 0.
 void edge_terms(Trial& t) {
   struct Terms {
     std::pair<float, float> left, right;
@@ -76,7 +76,7 @@ void edge_terms(Trial& t) {
                                              {{-0.0F, 1}, {1, -0.0F}},
                                              {{-0x1p-100F, -0.0F}, {0x1p-100F, 1}}});
   const int64_t rows = t.dice.pick({1, 7});
-  const int64_t inputs = t.dice.pick({2, 3, 257});
+  const int64_t inputs = t.cycle({2, 3, 258, 259});  // the odd lengths are padded
   const int64_t column = inputs - 2;
   const Packed weight =
       bfloat16_weight(t, rows_with(70, inputs, column, right.first, right.second), inputs);

@@ -31,7 +31,7 @@ class Trial {
     return choices.begin()[variant % std::ssize(choices)];
   }
   Precision precision() { return dice.flip() ? Precision::kFloat32 : Precision::kBfloat16; }
-  // Tensor cores and dot products take only BF16 weights, so there few are not.
+  // Tensor cores and dot products take only BF16 weights, so their trials have few others.
   WeightFormat weight_format() {
     const bool wide = device.uses_tensor_cores() || rounded ? dice.between(0, 7) == 0 : dice.flip();
     return wide ? WeightFormat::kFloat32 : WeightFormat::kBfloat16;
