@@ -95,7 +95,9 @@ def fastest_peer(arguments: argparse.Namespace, shape: str) -> dict[str, Command
     if len(peers) == 1:
         return peers
     results = dict(zip(peers, harness.race(arguments.steps, list(peers.values())), strict=True))
-    faster, slower = sorted(results, key=lambda side: results[side].seconds)
+    faster, slower = results
+    if results[slower].speedup(results[faster]) > 1:
+        faster, slower = slower, faster
     print_row(shape, slower, results[slower], results[faster])
     return {faster: peers[faster]}
 
