@@ -197,8 +197,7 @@ class KeyGradients {
     }
     for_vectors({0, head_.keys}, [&](int64_t i, int64_t n) {
       for (int64_t t = 0; t < rows_; ++t)
-        lanes_[t] = {
-            load(qs.row(t) + i, n), load(ks.row(t) + i, n), zero(), zero(), zero(), zero()};
+        lanes_[t] = Lanes(load(qs.row(t) + i, n), load(ks.row(t) + i, n));
       int64_t j = 0;
       for (; j + kColumns <= head_.values; j += kColumns) add_columns<kColumns>(i, j);
       for (; j < head_.values; ++j) add_columns<1>(i, j);
@@ -221,6 +220,10 @@ class KeyGradients {
 
   // A vector's worth of one row's keys, and their chains over the columns so far.
   struct Lanes {
+    // An implicit constructor would lack the target's attributes, and fail to compile for NEON.
+    HWY_INLINE explicit Lanes(Vec query = zero(), Vec key = zero())
+        : q(query), k(key), dq(zero()), dk_written(zero()), dk_read(zero()), ddecay(zero()) {}
+
     Vec q;
     Vec k;
     Vec dq;
